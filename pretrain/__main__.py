@@ -1,0 +1,3 @@
+from pretrain.main import run
+
+run()

@@ -1,0 +1,33 @@
+"""The public names. Each is imported on first use, so that `import pretrain` and `--help` load no torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pretrain.config import Experiment as Experiment
+    from pretrain.errors import RunFailed as RunFailed
+    from pretrain.errors import UserError as UserError
+    from pretrain.experiment_files import load_experiment as load_experiment
+    from pretrain.training.callbacks import Callback as Callback
+    from pretrain.training.callbacks import Result as Result
+    from pretrain.training.preparing import Prepared as Prepared
+    from pretrain.training.preparing import prepare as prepare
+    from pretrain.training.run import train as train
+
+HOMES = {
+    "Callback": "training.callbacks",
+    "Experiment": "config",
+    "Prepared": "training.preparing",
+    "Result": "training.callbacks",
+    "RunFailed": "errors",
+    "UserError": "errors",
+    "load_experiment": "experiment_files",
+    "prepare": "training.preparing",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in HOMES:
+        raise AttributeError(f"module 'pretrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"pretrain.{HOMES[name]}"), name)

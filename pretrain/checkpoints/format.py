@@ -1,0 +1,127 @@
+"""A checkpoint's folder, and reading it. `docs/checkpoints.md` describes the files."""
+
+import dataclasses
+import functools
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from pretrain.distributed import Ranks
+from pretrain.durations import Progress
+from pretrain.errors import UserError
+from pretrain.storage.cache import digest, file_digest
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+INDEX = "tensors.json"
+
+
+class DamagedCheckpoint(UserError):
+    """Its files are not what was written."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunState:
+    """All that a run needs to go on, besides tensors."""
+
+    progress: Progress
+    identity: dict[str, Any]
+    """What the run was trained on and with. It holds the seed, which with the step is the whole random state."""
+    updates: int
+    """Steps that were not skipped."""
+    next_lr: float
+    loss_scale: dict[str, float] | None = None
+    guard: dict[str, float] = field(default_factory=dict)
+    eval_loss: float | None = None
+    """At this very step."""
+    best_eval_loss: float | None = None
+    is_permanent: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "RunState":
+        return cls(**stored | {"progress": Progress(**stored["progress"])})
+
+
+def manifest_for(state: RunState, files: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    content = {"format": FORMAT, "state": state.to_json(), "files": files}
+    return content | {"checksum": digest(content)}
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    return {"bytes": path.stat().st_size, "sha256": file_digest(path)}
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            is_whole = manifest.pop("checksum") == digest(manifest)
+        except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
+            is_whole = False
+        except OSError as error:
+            raise self._unreadable(MANIFEST, error) from error
+        if not is_whole:
+            raise self._damaged(f"{MANIFEST} is missing or altered")
+        if manifest["format"] > FORMAT:
+            raise UserError(f"{path} has format {manifest['format']}, from a newer pretrain.", "Upgrade pretrain.")
+        self.state = RunState.from_json(manifest["state"])
+        self._files: dict[str, dict[str, Any]] = manifest["files"]
+
+    @classmethod
+    def open_verified(cls, path: Path, ranks: Ranks | None) -> "Checkpoint":
+        """Check every file against its checksum. The ranks share that work."""
+        if ranks is None:
+            checkpoint = cls(path)
+            checkpoint._verify(slice(None))
+            return checkpoint
+        with ranks.together():
+            checkpoint = cls(path)
+            checkpoint._verify(slice(ranks.rank, None, ranks.size))
+        return checkpoint
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: tuple(entry["shape"]) for key, entry in self._index.items()}
+
+    def read(self, key: str, start: int, count: int) -> torch.Tensor:
+        """`count` values of the flattened tensor, from whichever files hold them."""
+        parts = []
+        for file, first, length in self._index[key]["parts"]:
+            low, high = max(start, first), min(start + count, first + length)
+            if low < high:
+                with safe_open(self.path / file, "pt") as tensors:
+                    parts.append(tensors.get_slice(key)[low - first : high - first])
+        values = parts[0] if len(parts) == 1 else torch.cat(parts)
+        assert len(values) == count, f"{key} has a gap"
+        return values
+
+    @functools.cached_property
+    def _index(self) -> dict[str, Any]:
+        return json.loads((self.path / INDEX).read_bytes())
+
+    def _verify(self, share: slice) -> None:
+        for name, expected in sorted(self._files.items())[share]:
+            try:
+                found = describe_file(self.path / name)
+            except FileNotFoundError:
+                raise self._damaged(f"{name} is missing") from None
+            except OSError as error:
+                raise self._unreadable(name, error) from error
+            if found["bytes"] != expected["bytes"]:
+                raise self._damaged(f"{name} has {found['bytes']:,} bytes instead of {expected['bytes']:,}")
+            if found != expected:
+                raise self._damaged(f"{name} does not match its checksum")
+
+    def _damaged(self, cause: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(f"{self.path} is damaged: {cause}.", "Restore it from a copy, or use another one.")
+
+    def _unreadable(self, name: str, error: OSError) -> UserError:
+        return UserError(f"Cannot read {self.path / name}: {error.strerror}.", "Check the disk and the permissions.")

@@ -1,0 +1,117 @@
+"""Writing a checkpoint. Each rank writes its own slices into a hidden folder, which one rename then publishes."""
+
+import json
+import logging
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from pretrain.checkpoints.format import FORMAT, INDEX, MANIFEST, RunState, describe_file, manifest_for
+from pretrain.checkpoints.history import History
+from pretrain.config import CheckpointConfig
+from pretrain.distributed import Ranks
+from pretrain.engine.hardware import spare_host_memory
+from pretrain.engine.state import Slice
+from pretrain.storage.atomic import publish, sync, unfinished_name, writing
+
+_FILE_BYTES = 1 << 29
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    def __init__(self, history: History, config: CheckpointConfig, extras: Mapping[str, bytes], ranks: Ranks) -> None:
+        """`extras` are files that every checkpoint gets: the model's config and the tokenizer."""
+        self._history, self._config, self._extras = history, config, extras
+        self._ranks = ranks.for_background()
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[Path] | None = None
+
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def begin(self, slices: Iterable[Slice], state: RunState) -> None:
+        """Returns when the tensors may change again. All ranks call it, after `finish`."""
+        assert self._pending is None
+        files: Iterable[list[Slice]] = list(_in_files(slices))
+        size = sum(part.values.nbytes for parts in files for part in parts)
+        in_background = self._config.background
+        if in_background is None:
+            in_background = 2 * size < spare_host_memory(self._ranks.local_size)
+        files = ([replace(p, values=p.values.to("cpu", copy=True)) for p in parts] for parts in files)
+        self._pending = self._thread.submit(self._write, list(files) if in_background else files, state)
+        if not in_background:
+            self._pending.exception()
+
+    def finish(self) -> Path | None:
+        """Wait for the checkpoint that was begun, if any. If it failed on one rank, this raises on all."""
+        pending, self._pending = self._pending, None
+        return pending.result() if pending else None
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=self._ranks.size == 1)  # after a failure, other ranks may never answer
+
+    def _write(self, files: Iterable[list[Slice]], state: RunState) -> Path:
+        started, ranks = time.monotonic(), self._ranks
+        path = self._history.path_for(state.progress.steps)
+        draft = path.with_name(ranks.gather(unfinished_name(path).name)[0])
+        try:
+            with ranks.together(), writing(path):
+                draft.mkdir(parents=True, exist_ok=True)
+                written = {
+                    (name := f"rank-{ranks.rank:05}-{number:03}.safetensors"): _write_file(draft / name, parts)
+                    for number, parts in enumerate(files)
+                }
+            everything = {name: file for share in ranks.gather(written) for name, file in share.items()}
+            with ranks.together(), writing(path):
+                if ranks.is_main:
+                    self._complete(draft, everything, state)
+                    publish(draft, path)
+                    self._history.prune(self._config)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        log.info("Saved %s in %.1f s", path, time.monotonic() - started)
+        return path
+
+    def _complete(self, draft: Path, written: dict[str, dict[str, Any]], state: RunState) -> None:
+        index: dict[str, dict[str, Any]] = {}
+        for name, file in written.items():
+            (draft / name).stat()  # fails if the ranks do not share this folder
+            for key, shape, start, count in file.pop("slices"):
+                index.setdefault(key, {"shape": shape, "parts": []})["parts"].append([name, start, count])
+        for entry in index.values():
+            entry["parts"].sort(key=lambda part: part[1])
+        for name, content in {**self._extras, INDEX: json.dumps(index).encode()}.items():
+            (draft / name).write_bytes(content)
+            sync(draft / name)
+            written[name] = describe_file(draft / name)
+        (draft / MANIFEST).write_text(json.dumps(manifest_for(state, written), indent=1) + "\n")
+        sync(draft / MANIFEST)
+
+
+def _write_file(path: Path, parts: list[Slice]) -> dict[str, Any]:
+    save_file({part.key: part.values for part in parts}, path, metadata={"pretrain_format": str(FORMAT)})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves its files private
+    sync(path)
+    return describe_file(path) | {"slices": [(p.key, p.shape, p.start, len(p.values)) for p in parts]}
+
+
+def _in_files(slices: Iterable[Slice]) -> Iterator[list[Slice]]:
+    """Bounded files, so that a save that has no room for a whole copy needs room for just one."""
+    parts: list[Slice] = []
+    size = 0
+    for part in slices:
+        if parts and size + part.values.nbytes > _FILE_BYTES:
+            yield parts
+            parts, size = [], 0
+        parts.append(part)
+        size += part.values.nbytes
+    if parts:
+        yield parts

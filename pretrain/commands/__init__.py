@@ -1,0 +1,26 @@
+"""The subcommands, one short module each."""
+
+import importlib
+from collections.abc import Sequence
+
+from pretrain.errors import UserError, suggest
+
+INTERRUPTED = 75
+"""The exit status of a run that stopped early and can go on: EX_TEMPFAIL."""
+
+COMMANDS = {
+    "train": "Train a model, or resume its run. The default.",
+    "prepare": "Tokenize an experiment's data ahead of its run.",
+}
+
+
+def dispatch(arguments: Sequence[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print("usage: pretrain [COMMAND] [--config FILE]... [--KEY VALUE]...\n\ncommands:")
+        print(*(f"  {name:<10} {purpose}" for name, purpose in COMMANDS.items()), sep="\n", end="\n\n")
+        arguments = ["--help"]
+    name, *rest = ["train", *arguments] if arguments[0].startswith("-") else arguments
+    if name not in COMMANDS:
+        is_file = name.endswith((".yaml", ".yml"))
+        raise UserError(f"{name} is not a command.", f"Write --config {name}." if is_file else suggest(name, COMMANDS))
+    return importlib.import_module(f"{__name__}.{name}").run(rest)

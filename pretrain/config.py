@@ -1,0 +1,200 @@
+"""The experiment. Each field's docstring is its line in `--help`.
+
+A key that a DeepSpeed JSON can also set defaults to None, so that a contradiction can be told from a default.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    """The model to train."""
+
+    name: str | None = None
+    """A preset or a config file (random weights); a hub id, a folder or a checkpoint (its weights).
+    Default: bert-tiny."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Fields of the transformers config to change."""
+    attention: Literal["auto", "flash", "efficient", "sdpa", "plain"] = "auto"
+    """The attention kernel. flash and efficient need CUDA."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+
+
+@dataclass(kw_only=True)
+class TokenizerConfig:
+    """How text becomes tokens."""
+
+    name: str | None = None
+    """A hub id, a folder or a vocab.txt. Default: the model's own, else WordPiece learnt from data.train."""
+    vocab_size: int = 30522
+    """The most pieces that a learnt tokenizer has."""
+    lowercase: bool | None = None
+    """For a vocab.txt (default: if it has no capitals) or a learnt tokenizer (default: no)."""
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    """The text."""
+
+    train: list[str] | str = field(default_factory=list)
+    """Files, folders and globs."""
+    eval: list[str] | str = field(default_factory=list)
+    """Held-out text. Empty: a small part of data.train is held out."""
+    holdout: float = 0.01
+    """The share of data.train held out when data.eval is empty, up to 262,144 tokens."""
+    max_length: int = 128
+    """Tokens in the longest sequence, special ones included."""
+    text_column: str = "text"
+    """The field of a record that holds its text."""
+    layout: Literal["auto", "blocks", "lines", "file"] = "auto"
+    """What a document is in plain text: the lines between blank lines, a line, or the whole file.
+    auto: blocks if the file has a blank line inside, else lines."""
+    encoding: str | None = None
+    """The encoding of text files that are not Unicode, such as cp1252 or gb18030."""
+    cache: str | None = None
+    """The folder for tokenized text. Default: pretrain/ in the user's cache folder."""
+
+
+@dataclass(kw_only=True)
+class ObjectiveConfig:
+    """What the model learns to predict."""
+
+    name: str = "mlm"
+    """mlm, or bert (masked LM and next sentence)."""
+    mask_rate: float = 0.15
+    """The share of a sequence's tokens to predict."""
+    mask_share: float = 0.8
+    """The share of those that the model sees as the mask token."""
+    random_share: float = 0.1
+    """The share of those that it sees as a random token. The rest stay as they are."""
+    short_seq_prob: float | None = None
+    """How often a sequence is made shorter than it could be. Default: 0.1 for bert, 0 for mlm."""
+
+
+@dataclass(kw_only=True)
+class BatchConfig:
+    """The global batch of one optimizer step, over all ranks."""
+
+    sequences: int | None = None
+    """Sequences per step. Default: 32."""
+    tokens: int | None = None
+    """The most real tokens per step, instead of a number of sequences."""
+    micro_tokens: int | None = None
+    """The most tokens in one forward pass. Default: what fits in memory."""
+    ramp: int | float | str = 0
+    """How long the batch takes to grow to its full size (a duration)."""
+    ramp_from: float = 0.125
+    """The share of its full size at which the ramp starts."""
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig:
+    """The optimizer. Biases and norms get no weight decay."""
+
+    name: str | None = None
+    """adamw (default), adam, bertadam, lamb, stable_adamw, adafactor, muon or sgd."""
+    lr: float | None = None
+    """The peak learning rate. Default: 5e-4."""
+    betas: list[float] | None = None
+    """Decay rates of the two moments. Default: [0.9, 0.999]."""
+    eps: float | None = None
+    """Added to the root of the second moment. Default: 1e-6."""
+    momentum: float | None = None
+    """For muon (default 0.95) and sgd (default 0)."""
+    weight_decay: float | None = None
+    """Default: 0.01."""
+    independent_decay: bool = False
+    """Shrink the weights by weight_decay per step at the peak rate, whatever that rate is."""
+
+
+@dataclass(kw_only=True)
+class ScheduleConfig:
+    """The learning rate over time. A duration is a share of the run (below 1), steps, or text like '2B tokens'."""
+
+    name: str | None = None
+    """linear (default), cosine, cosine_with_restarts, polynomial, constant, constant_with_warmup, inverse_sqrt,
+    tri_stage or wsd (warm-up, stable, decay)."""
+    warmup: int | float | str | None = None
+    """A duration. Default: 0.06."""
+    decay: int | float | str | None = None
+    """The duration of the last phase of wsd (default 0.1) and tri_stage (default 0.5)."""
+    cycles: int = 1
+    """For cosine_with_restarts."""
+    power: float = 1.0
+    """For polynomial."""
+
+
+@dataclass(kw_only=True)
+class CheckpointConfig:
+    """Saving. A run also saves when it ends or is told to stop."""
+
+    every: int | float | str = "30 minutes"
+    """Steps, or text like '30 minutes' or '1B tokens'. 0: only at the end."""
+    keep: int = 3
+    """How many of the newest checkpoints stay."""
+    keep_every: int | float | str = 0
+    """Also save a checkpoint at each multiple of this duration, and never remove it."""
+    keep_best: bool = False
+    """Also keep a checkpoint of the step with the lowest held-out loss."""
+    background: bool | None = None
+    """Write while training goes on. Default: if a copy of the state fits in memory."""
+
+
+@dataclass(kw_only=True)
+class StartConfig:
+    """Begin from a checkpoint of another run."""
+
+    checkpoint: str | None = None
+    """A checkpoint's folder, or a run's folder for its newest."""
+    restore: Literal["weights", "optimizer", "everything"] = "weights"
+    """The weights; the optimizer's state too; or the step and the place in the data too, which branches the run."""
+
+
+@dataclass(kw_only=True)
+class GuardConfig:
+    """What happens when training goes wrong."""
+
+    max_skipped: int = 10
+    """Stop after this many steps in a row with a non-finite loss or gradient."""
+    spike: float | None = None
+    """A loss this many times its recent mean rolls back to the last checkpoint and skips the data since."""
+    max_rollbacks: int = 3
+    """Stop when one checkpoint has been rolled back to this many times and the loss spikes again."""
+
+
+@dataclass(kw_only=True)
+class Experiment:
+    """An experiment."""
+
+    output: str | None = None
+    """The run's folder. The same command again resumes the run in it."""
+    seed: int = 1
+    """Decides the first weights, the order of examples, the masks and dropout."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    steps: int | None = None
+    """The run's length in optimizer steps."""
+    epochs: int | float | None = None
+    """The run's length in passes over the data. Default: 1, if no length is given."""
+    tokens: int | float | str | None = None
+    """The run's length in real tokens, such as 20B."""
+    time_limit: str | None = None
+    """Save and stop this long after the start, such as '23.5 hours'."""
+    log_every: int | float | str = 10
+    """Steps (or another duration) between lines of metrics.jsonl."""
+    eval_every: int | float | str = 1000
+    """Steps (or another duration) between evaluations; the last step has one too. 0: never."""
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    start: StartConfig = field(default_factory=StartConfig)
+    guard: GuardConfig = field(default_factory=GuardConfig)
+    deepspeed: str | dict[str, Any] | None = None
+    """A DeepSpeed JSON: a path, a shipped name, or the settings themselves. Default: what suits the hardware."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """cpu leaves a GPU alone."""

@@ -1,0 +1,107 @@
+"""Shards seen as one run of documents, with tokens numbered from the first."""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pretrain.data.store import SENTENCE_ENDS, Fingerprint, Shard
+from pretrain.storage.cache import digest
+
+Span = tuple[int, int]
+"""The first token, and the one after the last."""
+
+_SCAN_DOCUMENTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A shard's tokens from `begin` to `end`, which lie in its documents from `first` to `stop`."""
+
+    shard: Shard
+    first: int
+    stop: int
+    begin: int
+    end: int
+
+
+class Corpus:
+    def __init__(self, parts: Sequence[_Part], fingerprint: str) -> None:
+        self.fingerprint = fingerprint
+        self._parts = [part for part in parts if part.begin < part.end]
+        self._first_document = [0, *itertools.accumulate(part.stop - part.first for part in self._parts)]
+        self._first_token = [0, *itertools.accumulate(part.end - part.begin for part in self._parts)]
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard]) -> "Corpus":
+        parts = [_Part(shard, 0, shard.records, 0, shard.num_tokens) for shard in shards]
+        return cls(parts, str(sum((shard.fingerprint for shard in shards), Fingerprint())))
+
+    @property
+    def num_documents(self) -> int:
+        return self._first_document[-1]
+
+    @property
+    def num_tokens(self) -> int:
+        return self._first_token[-1]
+
+    @property
+    def sentence_count(self) -> int:
+        """Sentences in the shards beneath. The fingerprint ignores them, so this tells two splittings apart."""
+        shards = {part.shard for part in self._parts}
+        return sum(shard.layout[SENTENCE_ENDS]["count"] for shard in shards if SENTENCE_ENDS in shard.layout)
+
+    def document(self, index: int) -> Span:
+        number = bisect_right(self._first_document, index) - 1
+        part, shift = self._parts[number], self._shift(number)
+        local = part.first + index - self._first_document[number]
+        begin, end = part.shard.offsets()[local : local + 2].tolist()
+        return max(begin, part.begin) + shift, min(end, part.end) + shift
+
+    def document_at(self, token: int) -> int:
+        number = bisect_right(self._first_token, token) - 1
+        part = self._parts[number]
+        local = int(part.shard.offsets().searchsorted(token - self._shift(number), side="right")) - 1
+        return self._first_document[number] + local - part.first
+
+    def tokens(self, begin: int, end: int) -> np.ndarray:
+        """The tokens of a span that lies within one document."""
+        number = bisect_right(self._first_token, begin) - 1
+        shift = self._shift(number)
+        return self._parts[number].shard.values()[begin - shift : end - shift]
+
+    def sentence_breaks(self, begin: int, end: int) -> list[int]:
+        """Where a sentence ends strictly inside a span that lies within one document."""
+        number = bisect_right(self._first_token, begin) - 1
+        ends, shift = self._parts[number].shard.values(SENTENCE_ENDS), self._shift(number)
+        first, stop = ends.searchsorted([begin + 1 - shift, end - shift])
+        return (ends[first:stop] + shift).tolist()
+
+    def document_lengths(self) -> Iterator[np.ndarray]:
+        """Every document's length, in blocks of bounded size."""
+        for part in self._parts:
+            for first in range(part.first, part.stop, _SCAN_DOCUMENTS):
+                offsets = part.shard.offsets()[first : min(first + _SCAN_DOCUMENTS, part.stop) + 1]
+                yield np.diff(offsets.clip(part.begin, part.end))
+
+    def select(self, spans: Sequence[Span]) -> "Corpus":
+        """The corpus of just these spans, which ascend and do not overlap."""
+        parts = []
+        for begin, end in spans:
+            for number in range(bisect_right(self._first_token, begin) - 1, len(self._parts)):
+                part, shift = self._parts[number], self._shift(number)
+                low, high = max(begin - shift, part.begin), min(end - shift, part.end)
+                if low >= high:
+                    break
+                first, stop = part.shard.offsets().searchsorted([low + 1, high]).tolist()
+                parts.append(_Part(part.shard, first - 1, stop, low, high))
+        return Corpus(parts, digest([self.fingerprint, list(spans)]))
+
+    def without(self, spans: Sequence[Span]) -> "Corpus":
+        edges = [0, *itertools.chain.from_iterable(spans), self.num_tokens]
+        return self.select(list(zip(edges[::2], edges[1::2], strict=True)))
+
+    def _shift(self, number: int) -> int:
+        return self._first_token[number] - self._parts[number].begin

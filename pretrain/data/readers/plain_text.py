@@ -1,0 +1,58 @@
+"""Plain text, in which a document is a block of lines, a line, or the file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from pretrain.data.readers.base import PASSAGE_CHARACTERS, Passage, ReadOptions, split_off
+from pretrain.errors import UserError
+
+
+def read(path: Path, options: ReadOptions) -> Iterator[Passage]:
+    layout = options.layout if options.layout != "auto" else find_layout(path, options)
+    pending = separator = ""
+    with options.open(path) as file:
+        for text, ends_line in _line_parts(path, file):
+            if text:
+                pending += separator + text
+                separator = ""
+            while len(pending) > PASSAGE_CHARACTERS:
+                head, pending = split_off(pending)
+                yield Passage(head, False)
+            if ends_line and pending:
+                is_blank = bool(separator)
+                pending, separator = pending.rstrip() or " ", "\n"
+                if layout == "lines" or (layout == "blocks" and is_blank):
+                    yield Passage(pending, True)
+                    pending = separator = ""
+    if pending:
+        yield Passage(pending.rstrip(), True)
+
+
+def find_layout(path: Path, options: ReadOptions) -> str:
+    seen_text = seen_gap = in_line = False
+    with options.open(path) as file:
+        for text, ends_line in _line_parts(path, file):
+            if text and seen_gap:
+                return "blocks"
+            seen_gap |= seen_text and ends_line and not text and not in_line
+            seen_text |= bool(text)
+            in_line = not ends_line and (in_line or bool(text))
+    return "lines"
+
+
+def _line_parts(path: Path, file: TextIO) -> Iterator[tuple[str, bool]]:
+    """Each line without its indentation, in bounded parts, and whether the line ends there."""
+    line, at_start = 1, True
+    while part := file.readline(PASSAGE_CHARACTERS):
+        if "\0" in part:
+            raise UserError(
+                f"{path}, line {line:,}: a zero byte, so this is not text.",
+                "If it is UTF-16 without a byte-order mark, set data.encoding.",
+            )
+        ends_line = part.endswith("\n")
+        text = part.removesuffix("\n")
+        text = text.lstrip() if at_start else text
+        yield text, ends_line
+        at_start = ends_line or (at_start and not text)
+        line += ends_line

@@ -1,0 +1,164 @@
+"""The token store. A shard is one memory-mapped file of records, each with a run of values in every named column.
+
+Layout: the arrays, each aligned to 64 bytes; a JSON footer that locates them; the footer's length; a magic word.
+"""
+
+import functools
+import hashlib
+import json
+import mmap
+import shutil
+import struct
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pretrain.errors import UserError
+
+FORMAT = 1
+TOKENS = "tokens"
+SENTENCE_ENDS = "sentence_ends"
+"""Where each sentence ends, counted in tokens from the start of the shard."""
+
+_MAGIC = b"PRETRAIN"
+_TRAILER = struct.Struct("<Q8s")
+_ALIGNMENT = 64
+_MODULUS = 2**127 - 1
+_BASE = 0x5851F42D4C957F2D14057B7EF767814F
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """A polynomial in the records' hashes. Adding two gives that of both texts, however files divide them."""
+
+    value: int = 0
+    records: int = 0
+
+    def __add__(self, other: "Fingerprint") -> "Fingerprint":
+        value = self.value * pow(_BASE, other.records, _MODULUS) + other.value
+        return Fingerprint(value % _MODULUS, self.records + other.records)
+
+    def __str__(self) -> str:
+        return f"{self.value:032x}"
+
+
+class Shard:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        footer = _read_footer(path)
+        self.records: int = footer["records"]
+        self.num_tokens: int = footer["arrays"][TOKENS]["count"]
+        self.fingerprint = Fingerprint(int(footer["fingerprint"], 16), self.records)
+        self.notes: dict[str, Any] = footer["notes"]
+        self.layout: dict[str, dict[str, Any]] = footer["arrays"]
+
+    def values(self, column: str = TOKENS) -> np.ndarray:
+        return _map(self)[column]
+
+    def offsets(self, column: str = TOKENS) -> np.ndarray:
+        """Record i has the values from offsets[i] to offsets[i + 1]."""
+        return _map(self)[f"{column}.offsets"]
+
+    def record(self, index: int, column: str = TOKENS) -> np.ndarray:
+        offsets = self.offsets(column)
+        return self.values(column)[offsets[index] : offsets[index + 1]]
+
+
+class ShardWriter:
+    """Streams columns to disk. A record may arrive in several calls."""
+
+    def __init__(self, path: Path, columns: Mapping[str, DTypeLike]) -> None:
+        self.notes: dict[str, Any] = {}
+        self._files = ExitStack()
+        self._shard = self._files.enter_context(path.open("wb"))
+        self._dtypes = {name: np.dtype(dtype).newbyteorder("<") for name, dtype in columns.items()}
+        self._dtypes |= {f"{name}.offsets": np.dtype("<i8") for name in columns}
+        self._counts = dict.fromkeys(self._dtypes, 0)
+        # The tokens, by far the largest array, go straight to their place.
+        self._spools: dict[str, IO[bytes]] = {
+            name: self._shard if name == TOKENS else self._files.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
+            for name in self._dtypes
+        }
+        self._open_record = hashlib.blake2b(digest_size=16)
+        self._fingerprint = 0
+        for name in columns:
+            self._append(f"{name}.offsets", [0])
+
+    @property
+    def num_tokens(self) -> int:
+        return self._counts[TOKENS]
+
+    def extend(self, column: str, values: ArrayLike, record_ends: ArrayLike) -> None:
+        """Add values. A record ends after each count in `record_ends`; values beyond the last stay open."""
+        ends = np.asarray(record_ends, np.int64)
+        self._append(f"{column}.offsets", ends + self._counts[column])
+        self._append(column, values)
+        if column == TOKENS:
+            self._hash(np.ascontiguousarray(values, "<u4"), ends)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        with self._files:
+            if error_type is None:
+                self._finish()
+
+    def _append(self, name: str, values: ArrayLike) -> None:
+        array = np.ascontiguousarray(values, self._dtypes[name])
+        self._spools[name].write(array.data)
+        self._counts[name] += len(array)
+
+    def _hash(self, tokens: np.ndarray, ends: np.ndarray) -> None:
+        start = 0
+        for end in ends.tolist():
+            self._open_record.update(tokens.data[start:end])
+            self._fingerprint = (self._fingerprint * _BASE + int.from_bytes(self._open_record.digest())) % _MODULUS
+            self._open_record, start = hashlib.blake2b(digest_size=16), end
+        self._open_record.update(tokens.data[start:])
+
+    def _finish(self) -> None:
+        records = {count - 1 for name, count in self._counts.items() if name.endswith(".offsets")}
+        assert len(records) == 1, "every column needs an entry for every record"
+        arrays = {}
+        for name, spool in self._spools.items():
+            start = 0
+            if name != TOKENS:
+                self._shard.write(bytes(-self._shard.tell() % _ALIGNMENT))
+                start = self._shard.tell()
+                spool.seek(0)
+                shutil.copyfileobj(spool, self._shard)
+            arrays[name] = {"dtype": self._dtypes[name].str, "start": start, "count": self._counts[name]}
+        footer = {"format": FORMAT, "records": records.pop(), "fingerprint": f"{self._fingerprint:032x}"}
+        encoded = json.dumps(footer | {"arrays": arrays, "notes": self.notes}).encode()
+        self._shard.write(encoded + _TRAILER.pack(len(encoded), _MAGIC))
+
+
+def _read_footer(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            file.seek(-_TRAILER.size, 2)
+            length, magic = _TRAILER.unpack(file.read())
+            if magic != _MAGIC:
+                raise ValueError(magic)
+            file.seek(-_TRAILER.size - length, 2)
+            footer = json.loads(file.read(length))
+    except (OSError, ValueError, OverflowError):
+        raise UserError(f"{path} is not a whole shard of tokens.", "Delete it, and it is made again.") from None
+    if footer["format"] > FORMAT:
+        raise UserError(f"{path} has format {footer['format']}, from a newer pretrain.", "Upgrade pretrain.")
+    return footer
+
+
+# A corpus may have more shards than a process may have open files.
+@functools.lru_cache(maxsize=512)
+def _map(shard: Shard) -> dict[str, np.ndarray]:
+    with shard.path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return {name: np.frombuffer(memory, at["dtype"], at["count"], at["start"]) for name, at in shard.layout.items()}

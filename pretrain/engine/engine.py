@@ -1,0 +1,150 @@
+"""The optimizer step. The gradient is that of each term's sum over the global batch, divided by its label count."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from pretrain.config import OptimizerConfig
+from pretrain.distributed import Ranks
+from pretrain.engine.backend import load_deepspeed
+from pretrain.engine.optimizers import make_optimizer
+from pretrain.engine.optimizers.base import MomentOptimizer
+from pretrain.engine.partitions import find_slabs
+from pretrain.engine.settings import EngineSettings
+from pretrain.engine.state import InMemory, ShardedState
+from pretrain.models.batch import PackedBatch
+from pretrain.objectives.scoring import Scorer
+
+
+@dataclass(frozen=True)
+class Scores:
+    """For each term, over all ranks."""
+
+    terms: Sequence[str]
+    loss_sums: Sequence[float]
+    correct: Sequence[float]
+    counts: Sequence[float]
+
+    @property
+    def loss(self) -> float:
+        return sum(total / max(count, 1) for total, count in zip(self.loss_sums, self.counts, strict=True))
+
+    def metrics(self, prefix: str = "") -> dict[str, float]:
+        """`loss` and the first term's `accuracy`; each term's own too, if there are several."""
+        figures = {f"{prefix}loss": self.loss, f"{prefix}accuracy": self.correct[0] / max(self.counts[0], 1)}
+        for term, total, correct, count in zip(self.terms, self.loss_sums, self.correct, self.counts, strict=True):
+            if len(self.terms) > 1:
+                figures[f"{prefix}{term}_loss"] = total / max(count, 1)
+                figures[f"{prefix}{term}_accuracy"] = correct / max(count, 1)
+        return figures
+
+
+@dataclass(frozen=True)
+class StepResult:
+    scores: Scores
+    grad_norm: float
+    """Before clipping."""
+    loss_scale: float
+    skipped: bool
+    is_scale_search: bool
+    """Skipped only because a dynamic loss scale was too high, which is routine."""
+
+
+class _InPrecision(torch.nn.Module):
+    """Inside the engine, since DeepSpeed turns off an autocast that surrounds it."""
+
+    def __init__(self, scorer: Scorer, settings: EngineSettings, device: torch.device) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self._autocast = torch.autocast(device.type, settings.dtype if settings.autocast else None, settings.autocast)
+
+    def forward(self, batch: PackedBatch, count_correct: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        with self._autocast:
+            return self.scorer(batch, count_correct)
+
+
+class Engine:
+    def __init__(self, scorer: Scorer, settings: EngineSettings, optimizer: OptimizerConfig, ranks: Ranks) -> None:
+        self._settings, self._ranks, self._terms = settings, ranks, scorer.objective.terms
+        self.loss_scale = settings.loss_scale()
+        self.updates = 0
+        model = scorer.model.stock
+        catalogue = {parameter: (name, tuple(parameter.shape)) for name, parameter in model.named_parameters()}
+        unrounded = InMemory({name: parameter.data for name, parameter in model.named_parameters()})
+        self._parameters = list(catalogue)
+        self._engine, *_ = load_deepspeed(ranks.device).initialize(
+            model=_InPrecision(scorer, settings, ranks.device),
+            optimizer=make_optimizer(model, optimizer, settings.json_file),
+            config=settings.for_deepspeed(),
+        )
+        slabs = find_slabs(self._engine.optimizer, settings.stage, catalogue, ranks)
+        self.state = ShardedState(slabs, self._engine, settings.stage, ranks)
+        if settings.dtype != torch.float32 and not settings.autocast:
+            self.state.load_weights(unrounded)  # DeepSpeed made its fp32 copies from the rounded weights
+        if settings.stage and isinstance(self._engine.basic_optimizer, MomentOptimizer):
+            self._engine.basic_optimizer.locate(slabs, ranks.sum_on_device)
+        if ranks.size == 1 and (settings.stage == 0 or hasattr(self._engine.optimizer, "bf16_groups")):
+            self._engine.enable_backward_allreduce = False  # it would only copy the gradients about
+
+    def step(
+        self, micro_batches: Sequence[PackedBatch], counts: Sequence[float], lr: float, count_correct: bool
+    ) -> StepResult:
+        """Every rank passes as many micro-batches, and the same label `counts` of the global batch."""
+        engine, device, scale = self._engine, self._ranks.device, self.loss_scale.value
+        for group in engine.basic_optimizer.param_groups:
+            group["lr"] = lr
+        if self._settings.stage and self._settings.dtype == torch.float16:
+            engine.optimizer.loss_scaler.cur_scale = scale
+        factor = self._ranks.size * (1.0 if self._settings.stage else scale)  # DeepSpeed averages over ranks
+        weights = torch.tensor([factor / max(count, 1) for count in counts]).to(device, non_blocking=True)
+        totals = torch.zeros(2, len(counts), dtype=torch.float64, device=device)
+        for number, batch in enumerate(micro_batches, start=1):
+            engine.set_gradient_accumulation_boundary(number == len(micro_batches))
+            losses, correct = engine(batch.to(device), count_correct)
+            totals += torch.stack([losses.detach(), correct])
+            # Zero times a non-finite loss is NaN. So such a loss spoils the gradients, and they are dropped.
+            engine.backward((losses * (weights + 0 * losses.detach())).sum(), scale_wrt_gas=False)
+        grad_norm = self._update_with_zero() if self._settings.stage else self._update_whole(scale)
+        scores = Scores(self._terms, *self._ranks.sum_on_device(totals).tolist(), counts=counts)  # type: ignore[misc]
+        skipped, has_loss = not math.isfinite(grad_norm), math.isfinite(scores.loss)
+        is_scale_search = skipped and has_loss and self.loss_scale.can_fall
+        if has_loss:  # a lower scale cannot mend the forward pass
+            self.loss_scale.update(overflowed=skipped)
+        self.updates += not skipped
+        return StepResult(scores, grad_norm, scale, skipped, is_scale_search)
+
+    @torch.no_grad()
+    def evaluate(self, micro_batches: Iterable[PackedBatch]) -> Scores:
+        """Every rank passes as many micro-batches."""
+        totals = torch.zeros(3, len(self._terms), dtype=torch.float64, device=self._ranks.device)
+        self._engine.eval()
+        for batch in micro_batches:
+            totals[:2] += torch.stack(self._engine(batch.to(self._ranks.device), True))
+            totals[2] += totals.new_tensor([len(batch.targets[term].labels) for term in self._terms])
+        self._engine.train()
+        return Scores(self._terms, *self._ranks.sum_on_device(totals).tolist())
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+    def _update_with_zero(self) -> float:
+        self._engine.step()
+        return math.inf if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+
+    def _update_whole(self, scale: float) -> float:
+        """On stage 0, DeepSpeed reports no norm and would apply infinite gradients."""
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)  # as on the other stages, where it decays
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item() / scale
+        if not math.isfinite(norm):
+            self._engine.zero_grad()
+            return math.inf
+        clipping = self._settings.clipping
+        if (factor := min(1.0, clipping / (norm + 1e-6) if clipping else 1.0) / scale) != 1.0:
+            torch._foreach_mul_(gradients, factor)
+        self._engine.step()
+        return norm

@@ -1,0 +1,78 @@
+"""The optimizers by name, and the groups of parameters that they treat differently."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from pretrain.config import OptimizerConfig
+from pretrain.engine.json_file import DeepSpeedJson
+from pretrain.engine.optimizers.base import Group
+from pretrain.engine.optimizers.bertadam import BertAdam
+from pretrain.engine.optimizers.lamb import Lamb
+from pretrain.engine.optimizers.muon import Muon
+from pretrain.engine.optimizers.stable_adamw import StableAdamW
+
+
+@dataclass(frozen=True)
+class Kind:
+    make: Callable[[list[Group], OptimizerConfig, DeepSpeedJson], torch.optim.Optimizer]
+    needs_whole_tensors: bool = False
+
+
+def _adam_like(optimizer: Callable[..., torch.optim.Optimizer], **extra: Any) -> Kind:
+    return Kind(lambda groups, c, _: optimizer(groups, lr=c.lr, betas=tuple(c.betas or ()), eps=c.eps, **extra))
+
+
+def _lamb(groups: list[Group], config: OptimizerConfig, json_file: DeepSpeedJson) -> Lamb:
+    limits = json_file.number("optimizer.params.min_coeff", 0.01), json_file.number("optimizer.params.max_coeff", 10)
+    return Lamb(
+        groups,
+        lr=config.lr,
+        betas=config.betas,
+        eps=config.eps,
+        bias_correction=json_file.flag("optimizer.params.bias_correction", True),
+        trust_limits=limits if "optimizer" in json_file.entries else None,
+    )
+
+
+def _muon(groups: list[Group], config: OptimizerConfig, _: DeepSpeedJson) -> Muon:
+    momentum = 0.95 if config.momentum is None else config.momentum
+    return Muon(groups, lr=config.lr, betas=config.betas, eps=config.eps, momentum=momentum)
+
+
+def _adafactor(groups: list[Group], config: OptimizerConfig, _: DeepSpeedJson) -> torch.optim.Optimizer:
+    return transformers.Adafactor(groups, lr=config.lr, scale_parameter=False, relative_step=False)
+
+
+OPTIMIZERS = {
+    "adamw": _adam_like(torch.optim.AdamW, fused=True),
+    "adam": _adam_like(torch.optim.Adam, fused=True),
+    "bertadam": _adam_like(BertAdam),
+    "stable_adamw": _adam_like(StableAdamW),
+    "lamb": Kind(_lamb),
+    "muon": Kind(_muon, needs_whole_tensors=True),
+    "adafactor": Kind(_adafactor, needs_whole_tensors=True),
+    "sgd": Kind(lambda groups, c, _: torch.optim.SGD(groups, lr=c.lr or 0.0, momentum=c.momentum or 0.0)),
+}
+
+
+def make_optimizer(
+    model: transformers.PreTrainedModel, config: OptimizerConfig, json_file: DeepSpeedJson
+) -> torch.optim.Optimizer:
+    decay = config.weight_decay or 0.0
+    if config.independent_decay and config.lr:
+        decay /= config.lr
+    encoder = model.base_model.modules() if config.name == "muon" else ()
+    hidden = {module.weight for module in encoder if isinstance(module, torch.nn.Linear)}
+    roles: dict[str, list[torch.Tensor]] = {}
+    for parameter in model.parameters():
+        role = "hidden" if parameter in hidden else "matrices" if parameter.dim() > 1 else "vectors"
+        roles.setdefault(role, []).append(parameter)
+    groups = [
+        {"role": role, "params": parameters, "weight_decay": 0.0 if role == "vectors" else decay}
+        for role, parameters in roles.items()
+    ]
+    return OPTIMIZERS[str(config.name)].make(groups, config, json_file)

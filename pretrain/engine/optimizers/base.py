@@ -1,0 +1,61 @@
+"""Adam's moments, for optimizers that also need sums over each whole parameter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from pretrain.engine.partitions import Piece, Slab
+
+Group = dict[str, Any]
+
+
+class MomentOptimizer(torch.optim.Optimizer, ABC):
+    """ZeRO hands an optimizer flat slabs. Once told what lies where, this one still sees each parameter."""
+
+    def __init__(self, groups: Iterable[Group], **defaults: Any) -> None:
+        super().__init__(groups, defaults)
+        self._pieces: dict[torch.Tensor, list[Piece]] = {}
+        self._sum_over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda sums: sums
+
+    def locate(self, slabs: Sequence[Slab], sum_over_ranks: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._pieces = {slab.tensor: slab.pieces for slab in slabs}
+        self._sum_over_ranks = sum_over_ranks
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weights in group["params"]:
+                if weights.grad is not None:
+                    self.update(weights, weights.grad, group)
+
+    @abstractmethod
+    def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None: ...
+
+    def moments(
+        self, weights: torch.Tensor, gradient: torch.Tensor, group: Group, corrected: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Advance both moments, and return copies."""
+        state, (beta1, beta2) = self.state[weights], group["betas"]
+        if not state:
+            state |= {"step": torch.tensor(0.0), "exp_avg": torch.zeros_like(weights)}
+            state["exp_avg_sq"] = torch.zeros_like(weights)
+        state["step"] += 1
+        state["exp_avg"].lerp_(gradient, 1 - beta1)
+        state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        first, second = (1 - beta ** state["step"].item() if corrected else 1.0 for beta in (beta1, beta2))
+        return state["exp_avg"] / first, state["exp_avg_sq"] / second
+
+    def pieces(self, weights: torch.Tensor) -> list[Piece]:
+        return self._pieces.get(weights) or [Piece("", tuple(weights.shape), 0, 0, weights.numel())]
+
+    def squared_norms(self, weights: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+        """[tensors, parameters], each over the whole parameter. The tensors are laid out like `weights`."""
+        sums = [torch.stack([piece.of(t).square().sum() for piece in self.pieces(weights)]) for t in tensors]
+        return self._sum_over_ranks(torch.stack(sums))
+
+    def scale_each(self, weights: torch.Tensor, tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        for piece, factor in zip(self.pieces(weights), factors, strict=True):
+            piece.of(tensor).mul_(factor)
+        return tensor

@@ -1,0 +1,40 @@
+"""Muon (Jordan et al., 2024) for the hidden matrices, and AdamW for the rest."""
+
+import math
+
+import torch
+
+from pretrain.engine.hardware import fastest_dtype
+from pretrain.engine.optimizers.base import Group, MomentOptimizer
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+# The size of a typical AdamW update (Liu et al., 2025), which lets both share one rate.
+_UPDATE_RMS = 0.2
+
+
+class Muon(MomentOptimizer):
+    def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None:
+        weights.mul_(1 - group["lr"] * group["weight_decay"])
+        if group["role"] != "hidden":
+            mean, variance = self.moments(weights, gradient, group, corrected=True)
+            weights.addcdiv_(mean, variance.sqrt_().add_(group["eps"]), value=-group["lr"])
+            return
+        state = self.state[weights]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(weights)
+        state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
+        direction = _orthogonalise(gradient.lerp(state["momentum_buffer"], group["momentum"]))
+        weights.sub_(direction, alpha=group["lr"] * _UPDATE_RMS * math.sqrt(max(weights.shape)))
+
+
+def _orthogonalise(matrix: torch.Tensor) -> torch.Tensor:
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    use_bf16 = matrix.is_cuda and fastest_dtype(matrix.device) == torch.bfloat16
+    x = matrix.T if is_tall else matrix
+    x = (x / x.norm().clamp(min=1e-7)).to(torch.bfloat16 if use_bf16 else torch.float32)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if is_tall else x

@@ -1,0 +1,130 @@
+"""The learning rate as a function of progress. It has no state, so a resumed run needs none."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from pretrain.config import Experiment
+from pretrain.durations import Duration, Progress
+from pretrain.engine.json_file import DeepSpeedJson
+from pretrain.engine.reconciling import DEEPSPEED_SCHEDULES
+from pretrain.errors import UserError, brief, look_up
+
+_POLYNOMIAL_LAST_RATE = 1e-7
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where an update stands. The first four are in the unit of the run's length."""
+
+    now: float
+    total: float
+    warmup: float
+    decay: float
+    peak: float
+    cycles: int
+    power: float
+
+    @property
+    def after_warmup(self) -> float:
+        return min(1.0, (self.now - self.warmup) / (self.total - self.warmup)) if self.total > self.warmup else 1.0
+
+    @property
+    def into_decay(self) -> float:
+        return min(1.0, max(0.0, 1 - (self.total - self.now) / self.decay)) if self.decay else 0.0
+
+
+@dataclass(frozen=True)
+class Shape:
+    factor: Callable[[Moment], float]
+    """The share of the peak rate, after the warm-up."""
+    warmup_from: float = 0.0
+    default_decay: float = 0.0
+
+
+def _half_cosine(share: float) -> float:
+    return (1 + math.cos(math.pi * share)) / 2
+
+
+def _polynomial(at: Moment) -> float:
+    last = min(1.0, _POLYNOMIAL_LAST_RATE / at.peak) if at.peak else 0.0
+    return last + (1 - last) * (1 - at.after_warmup) ** at.power
+
+
+SCHEDULES = {
+    "linear": Shape(lambda at: 1 - at.after_warmup),
+    "cosine": Shape(lambda at: _half_cosine(at.after_warmup)),
+    "cosine_with_restarts": Shape(lambda at: _half_cosine(at.cycles * at.after_warmup % 1) * (at.after_warmup < 1)),
+    "polynomial": Shape(_polynomial),
+    "constant": Shape(lambda at: 1.0, warmup_from=1.0),
+    "constant_with_warmup": Shape(lambda at: 1.0),
+    "inverse_sqrt": Shape(lambda at: math.sqrt(at.warmup / at.now)),
+    "tri_stage": Shape(lambda at: 0.05**at.into_decay, warmup_from=0.01, default_decay=0.5),
+    "wsd": Shape(lambda at: 1 - at.into_decay, default_decay=0.1),
+}
+
+
+class Schedule:
+    def __init__(self, experiment: Experiment, length: Duration) -> None:
+        self._config, self._peak, self._length = experiment.schedule, experiment.optimizer.lr or 0.0, length
+        self._shape = look_up(SCHEDULES, str(self._config.name), "schedule.name")
+        decay = self._shape.default_decay if self._config.decay is None else self._config.decay
+        self._warmup = Duration.parse(self._config.warmup or 0, "schedule.warmup").within(length)
+        self._decay = Duration.parse(decay, "schedule.decay").within(length)
+        if self._config.name == "inverse_sqrt" and not self._warmup.amount:
+            raise UserError("schedule.warmup is 0, but inverse_sqrt falls from the end of it.", "Give it a length.")
+        if self._decay.amount and not self._shape.default_decay:
+            raise UserError(
+                f"schedule.decay has no effect on the schedule {self._config.name}.", "Remove it, or use wsd."
+            )
+
+    def __call__(self, done: Progress) -> float:
+        """The rate for the step that follows `done`."""
+        if not self._warmup.is_over(done):
+            start = self._shape.warmup_from
+            return self._peak * (start + (1 - start) * self._warmup.fraction(done))
+        moment = Moment(
+            now=self._length.elapsed(done),
+            total=self._length.amount,
+            warmup=self._warmup.amount_in(self._length, done),
+            decay=self._decay.amount_in(self._length, done),
+            peak=self._peak,
+            cycles=self._config.cycles,
+            power=self._config.power,
+        )
+        return self._peak * self._shape.factor(moment)
+
+
+def make_schedule(
+    experiment: Experiment, json_file: DeepSpeedJson, length: Duration, expected_steps: int
+) -> Callable[[Progress], float]:
+    if experiment.schedule.name not in DEEPSPEED_SCHEDULES:
+        return Schedule(experiment, length)
+    return _deepspeed_schedule(experiment, json_file, expected_steps)
+
+
+def _deepspeed_schedule(experiment: Experiment, json_file: DeepSpeedJson, steps: int) -> Callable[[Progress], float]:
+    """DeepSpeed's own class, so that a user's JSON gives the rates that it gave before."""
+    from deepspeed.runtime import lr_schedules
+
+    name, peak = str(experiment.schedule.name), experiment.optimizer.lr or 0.0
+    warmup = Duration.parse(experiment.schedule.warmup or 0, "schedule.warmup").within(Duration(steps, "steps"))
+    if warmup.unit != "steps":
+        raise UserError(f"schedule.warmup is in {warmup.unit}, but {name} counts steps.", "Give it in steps.")
+    params = {"warmup_num_steps": max(1, math.ceil(warmup.amount))}
+    params |= {} if name == "WarmupLR" else {"total_num_steps": steps}
+    params = (
+        json_file.get("scheduler.params", {}) | params | ({} if name == "WarmupCosineLR" else {"warmup_max_lr": peak})
+    )
+    try:
+        scheduler = getattr(lr_schedules, name)(torch.optim.SGD([torch.zeros(1)], lr=peak), **params)
+    except (TypeError, ValueError) as error:
+        raise json_file.error("scheduler.params", f"are refused: {brief(error)}", "Mend them.") from error
+
+    def rate(done: Progress) -> float:
+        scheduler.last_batch_iteration = done.steps - 1  # DeepSpeed steps its scheduler after each update
+        return float(scheduler.get_lr()[0])
+
+    return rate

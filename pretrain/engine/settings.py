@@ -1,0 +1,156 @@
+"""From a user's JSON to what DeepSpeed is given: each setting that would train wrongly is mended or refused."""
+
+import copy
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pretrain.config import Experiment
+from pretrain.distributed import Ranks
+from pretrain.engine.backend import load_deepspeed
+from pretrain.engine.hardware import fastest_dtype
+from pretrain.engine.json_file import DeepSpeedJson
+from pretrain.engine.loss_scale import LossScale
+from pretrain.engine.optimizers import OPTIMIZERS
+from pretrain.engine.reconciling import accumulation, reconcile
+from pretrain.errors import UserError, brief, look_up
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+_PASSED_ON = ["comms_logger", "communication_data_type", "disable_python_gc", "flops_profiler", "gradient_predivide_factor", "prescale_gradients", "timers", "zero_optimization"]
+# DeepSpeed's own default, 500 million, is larger than these models, and so never overlaps with the backward pass.
+_BUCKET_ELEMENTS = 50_000_000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    json_file: DeepSpeedJson
+    stage: int
+    dtype: torch.dtype
+    autocast: bool
+    """The weights stay in fp32, and only the products run in `dtype`."""
+    clipping: float
+    accumulation: int | None
+    activation_checkpointing: bool
+
+    @classmethod
+    def resolve(cls, experiment: Experiment, ranks: Ranks) -> "EngineSettings":
+        """Also fills the experiment's open keys."""
+        own_json = None if experiment.deepspeed is None else DeepSpeedJson.read(experiment.deepspeed)
+        json_file = own_json or DeepSpeedJson("deepspeed", {}, frozenset({"bf16.enabled", "fp16.enabled"}))
+        reconcile(experiment, json_file, ranks.size)
+        optimizer = str(experiment.optimizer.name)
+        needs_whole = look_up(OPTIMIZERS, optimizer, "optimizer.name").needs_whole_tensors
+        dtype, autocast = _precision(json_file, ranks.device)
+        is_worth_zero = ranks.size > 1 or dtype != torch.float32
+        default_stage = int(not own_json and not needs_whole and is_worth_zero)
+        stage = json_file.number("zero_optimization.stage", default_stage, whole=True)
+        if stage > 3:
+            raise json_file.error("zero_optimization.stage", f"is {stage}.", "ZeRO has stages 0 to 3.")
+        if stage and needs_whole:
+            raise json_file.error(
+                "zero_optimization.stage",
+                f"is {stage}, but {optimizer} works on whole matrices, and ZeRO would hand it flat slices.",
+                "Use stage 0 (ds_configs/zero0.json), or the optimizer stable_adamw or lamb.",
+            )
+        settings = cls(
+            json_file=json_file,
+            stage=stage,
+            dtype=dtype,
+            # DeepSpeed's own half precision is wrong on stage 0, and its fp16 autocast on the others.
+            autocast=dtype != torch.float32 and (stage == 0 or (autocast and dtype == torch.bfloat16)),
+            clipping=json_file.number("gradient_clipping", 1.0),
+            accumulation=accumulation(experiment, json_file, ranks.size),
+            activation_checkpointing=experiment.model.activation_checkpointing
+            or any(value is True for value in json_file.get("activation_checkpointing", {}).values()),
+        )
+        settings._check(ranks)
+        return settings
+
+    @property
+    def offloads(self) -> bool:
+        return self._offloads("offload_optimizer", "cpu_offload")
+
+    def loss_scale(self) -> LossScale:
+        if self.dtype != torch.float16:
+            return LossScale(1.0)
+        if static := self.json_file.number("fp16.loss_scale"):
+            return LossScale(float(static))
+        return LossScale(
+            value=2.0 ** self.json_file.number("fp16.initial_scale_power", 16, whole=True),
+            window=self.json_file.number("fp16.loss_scale_window", 1000, least=1, whole=True),
+            hysteresis=self.json_file.number("fp16.hysteresis", 2, least=1, whole=True),
+            consecutive=self.json_file.flag("fp16.consecutive_hysteresis"),
+            least=self.json_file.number("fp16.min_loss_scale", 1.0) or 1.0,
+        )
+
+    def for_deepspeed(self) -> dict[str, Any]:
+        entries = {key: copy.deepcopy(value) for key, value in self.json_file.entries.items() if key in _PASSED_ON}
+        zero = entries.setdefault("zero_optimization", {})
+        zero |= {"stage": self.stage, "compute_grad_norm": True}
+        zero.setdefault("reduce_bucket_size", _BUCKET_ELEMENTS)
+        zero.setdefault("allgather_bucket_size", _BUCKET_ELEMENTS)
+        entries.setdefault("communication_data_type", "fp32")
+        entries.setdefault("timers", {"throughput": {"enabled": False}})  # it would wait for the device
+        if self.dtype != torch.float32 and not self.autocast:
+            # The scale is steered from outside: DeepSpeed raises its own before it has unscaled the step's gradients.
+            is_fp16 = self.dtype == torch.float16
+            entries[DTYPE_NAMES[self.dtype]] = {"enabled": True} | ({"loss_scale": 1} if is_fp16 else {})
+            entries["data_types"] = {"grad_accum_dtype": self.json_file.get("data_types.grad_accum_dtype", "fp32")}
+        return entries | {
+            # Batches are divided, and their boundaries set, step by step.
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": self.clipping if self.stage else 0.0,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+    def describe(self) -> str:
+        parts = [DTYPE_NAMES[self.dtype] + (" autocast" if self.autocast else ""), f"ZeRO-{self.stage}"]
+        parts += ["CPU offload"] * self.offloads + ["activation checkpointing"] * self.activation_checkpointing
+        return ", ".join([*parts, f"clipping at {self.clipping:g}" if self.clipping else "no clipping"])
+
+    def _offloads(self, section: str, old_flag: str) -> bool:
+        device = self.json_file.get(f"zero_optimization.{section}.device", "none")
+        return device != "none" or self.json_file.flag(f"zero_optimization.{old_flag}")
+
+    def _check(self, ranks: Ranks) -> None:
+        json_file = self.json_file
+        if self.offloads and self.stage == 0:
+            raise json_file.error("zero_optimization.offload_optimizer", "has no effect on stage 0.", "Use stage 1.")
+        if self._offloads("offload_param", "cpu_offload_param") and self.stage < 3:
+            raise json_file.error("zero_optimization.offload_param", "has no effect below stage 3.", "Use stage 3.")
+        if json_file.get("data_types.grad_accum_dtype", "fp32") != "fp32" and self.dtype != torch.float32:
+            log.warning("%s sums gradients in half precision, which can lose much of them", json_file.name)
+        if self.dtype != torch.float32 and fastest_dtype(ranks.device) not in (self.dtype, torch.bfloat16):
+            log.warning("This %s emulates %s, which is many times slower", ranks.device.type, DTYPE_NAMES[self.dtype])
+        self.loss_scale()
+        configs = load_deepspeed(ranks.device).runtime.config
+        try:
+            configs.get_float16_config(json_file.entries)
+            configs.get_bfloat16_config(json_file.entries)
+            configs.DeepSpeedConfig(self.for_deepspeed())
+        except (ValueError, TypeError, AssertionError, configs.DeepSpeedConfigError) as error:
+            cause = brief(error).partition(" [type=")[0]
+            raise UserError(f"{json_file.name}: DeepSpeed refuses it: {cause}", "Mend or remove that entry.") from error
+
+
+def _precision(json_file: DeepSpeedJson, device: torch.device) -> tuple[torch.dtype, bool]:
+    """The precision, and whether the JSON asks for it by autocast."""
+    halves = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    enabled = [name for name in (*halves, "torch_autocast") if json_file.flag(f"{name}.enabled")]
+    if {"bf16", "fp16"} <= set(enabled):
+        raise json_file.error("bf16.enabled", "and fp16.enabled are both true.", "Keep one.")
+    if enabled == ["torch_autocast"]:
+        name = str(json_file.get("torch_autocast.dtype", "bfloat16" if device.type == "cpu" else "float16"))
+        spellings = halves | {"bfloat16": torch.bfloat16, "float16": torch.float16, "half": torch.float16}
+        return look_up(spellings, name.removeprefix("torch."), f"{json_file.name}: torch_autocast.dtype"), True
+    if enabled:
+        return halves[enabled[0]], False
+    fastest = fastest_dtype(device)
+    return (fastest if f"{DTYPE_NAMES[fastest]}.enabled" in json_file.automatic else torch.float32), False

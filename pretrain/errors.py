@@ -1,0 +1,48 @@
+"""The errors that end a command with a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+Row = TypeVar("Row")
+
+
+class PretrainError(Exception):
+    """A failure whose cause is known, with what to do about it."""
+
+    exit_status = 1
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(problem, remedy)
+        self.problem = problem
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n{self.remedy}" if self.remedy else self.problem
+
+
+class UserError(PretrainError):
+    """A setting or a file is wrong."""
+
+    exit_status = 2
+
+
+class RunFailed(PretrainError):
+    """The settings were valid, but the work could not go on: a full disk, a diverged loss."""
+
+
+def suggest(typed: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    close = difflib.get_close_matches(typed, names, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."
+
+
+def look_up(table: Mapping[str, Row], name: str, key: str) -> Row:
+    if name not in table:
+        raise UserError(f"{key}: {name!r} is unknown.", suggest(name, table))
+    return table[name]
+
+
+def brief(error: BaseException) -> str:
+    """A library's message, cut to what fits in one of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,0 +1,54 @@
+"""The entry point: a script for the `deepspeed` launcher, `python -m pretrain` and the `pretrain` command.
+
+deepspeed --hostfile hosts pretrain/main.py --config run.yaml
+"""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+if __name__ == "__main__" and Path(sys.path[0]).resolve() == Path(__file__).resolve().parent:
+    sys.path[0] = str(Path(__file__).resolve().parents[1])  # else our modules would hide others of their names
+
+from pretrain.commands import INTERRUPTED, dispatch
+from pretrain.errors import PretrainError
+
+_SECONDS_FOR_FIRST_RANK = 5
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run a command line, and give its exit status."""
+    try:
+        return dispatch([word for word in arguments if not word.startswith(("--local_rank=", "--local-rank="))])
+    except PretrainError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # The first rank mostly has the same to say, and a launcher ends all ranks as soon as one fails.
+            try:
+                time.sleep(_SECONDS_FOR_FIRST_RANK)
+            except KeyboardInterrupt:
+                return error.exit_status
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+
+
+def run() -> None:
+    # Until the loop takes them over there is nothing to save, so these act like Ctrl-C.
+    stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+    for number in stop_signals:
+        signal.signal(number, signal.default_int_handler)
+    status = main(sys.argv[1:])
+    for number in stop_signals:
+        signal.signal(number, signal.SIG_IGN)  # a late one must not change the status
+    if distributed := sys.modules.get("pretrain.distributed"):
+        distributed.leave()
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,90 @@
+"""A micro-batch: one flat row of T real tokens from S sequences."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+Array = TypeVar("Array", np.ndarray, torch.Tensor)
+
+
+class Targets(NamedTuple, Generic[Array]):
+    """What one loss term predicts, and from where."""
+
+    positions: Array
+    labels: Array
+
+
+@dataclass(frozen=True)
+class Example:
+    input_ids: np.ndarray
+    targets: Mapping[str, Targets[np.ndarray]] = field(default_factory=dict)
+    second_segment: int | None = None
+    """The position at which segment 1 starts."""
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    lengths: tuple[int, ...]
+    """On the host, so that no kernel has to wait for the device to learn them."""
+    offsets: torch.Tensor
+    """[S + 1], int32."""
+
+    @cached_property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int]]:
+        """Neighbours of equal length, as (count, length): each run is a plain batch without padding."""
+        return [(len(list(run)), length) for length, run in itertools.groupby(self.lengths)]
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    input_ids: torch.Tensor
+    segment_ids: torch.Tensor
+    position_ids: torch.Tensor
+    boundaries: Boundaries
+    targets: Mapping[str, Targets[torch.Tensor]]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], terms: Sequence[str]) -> "PackedBatch":
+        lengths = [len(example.input_ids) for example in examples]
+        offsets = np.cumsum([0, *lengths])
+        positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+        second = [n if e.second_segment is None else e.second_segment for e, n in zip(examples, lengths, strict=True)]
+        targets = {}
+        for term in terms:
+            found = [(e.targets[term], start) for e, start in zip(examples, offsets, strict=False) if term in e.targets]
+            targets[term] = Targets(
+                _join([target.positions + start for target, start in found]),
+                _join([target.labels for target, _ in found]),
+            )
+        return cls(
+            input_ids=_join([example.input_ids for example in examples]),
+            segment_ids=_join([positions >= np.repeat(second, lengths)]),
+            position_ids=_join([positions]),
+            boundaries=Boundaries(tuple(lengths), torch.from_numpy(offsets.astype(np.int32))),
+            targets=targets,
+        )
+
+    def to(self, device: torch.device) -> "PackedBatch":
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+        return PackedBatch(
+            input_ids=move(self.input_ids),
+            segment_ids=move(self.segment_ids),
+            position_ids=move(self.position_ids),
+            boundaries=replace(self.boundaries, offsets=move(self.boundaries.offsets)),
+            targets={term: Targets(move(t.positions), move(t.labels)) for term, t in self.targets.items()},
+        )
+
+
+def _join(arrays: Sequence[np.ndarray]) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *arrays], dtype=np.int64))

@@ -1,0 +1,24 @@
+"""A model and its objective as the one module that the engine runs."""
+
+import torch
+
+from pretrain.models.batch import PackedBatch
+from pretrain.models.packed import PackedModel
+from pretrain.objectives.base import Objective
+
+
+class Scorer(torch.nn.Module):
+    def __init__(self, model: PackedModel, objective: Objective) -> None:
+        super().__init__()
+        self.model = model
+        self.objective = objective
+
+    def forward(self, batch: PackedBatch, count_correct: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each term, the summed loss and, if asked for, the number of right predictions."""
+        predictions = self.objective.predict(self.model, batch)
+        losses, correct = [], []
+        for term in self.objective.terms:
+            logits, labels = predictions[term], batch.targets[term].labels
+            losses.append(self.objective.summed_loss(term, logits, labels))
+            correct.append((logits.argmax(-1) == labels).sum() if count_correct else labels.new_zeros(()))
+        return torch.stack(losses), torch.stack(correct)

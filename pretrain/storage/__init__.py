@@ -1,0 +1,1 @@
+"""Files: atomic writes, locks, text and what ships with the package."""

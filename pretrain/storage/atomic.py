@@ -1,0 +1,99 @@
+"""Files and folders that appear whole or not at all, even if the power fails."""
+
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from pretrain.errors import RunFailed, UserError, brief
+
+_UNFINISHED = ".partial"
+_WRONG_PLACE = {errno.EACCES, errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.EPERM, errno.EROFS}
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write into a message that names the path."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        problem = f"Cannot write {path}: {getattr(error, 'strerror', None) or brief(error)}."
+        if getattr(error, "errno", None) in _WRONG_PLACE:
+            raise UserError(problem, "Choose a folder that you can write to.") from error
+        raise RunFailed(
+            problem, "What was saved before is intact. Free some space or mend the disk, then run the same command."
+        ) from error
+
+
+def unfinished_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_UNFINISHED}")
+
+
+def is_unfinished(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(_UNFINISHED)
+
+
+def remove_unfinished(folder: Path, name: str = "*") -> None:
+    """Remove what a killed writer left. The caller holds the lock that keeps live writers out."""
+    for path in folder.glob(f".{name}.*{_UNFINISHED}"):
+        _delete(path)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Give a name under which to write a file or a folder, and move that to `path` when the block succeeds."""
+    draft = unfinished_name(path)
+    with writing(path):
+        try:
+            yield draft
+            for file in draft.rglob("*") if draft.is_dir() else ():
+                sync(file)
+            publish(draft, path)
+        finally:
+            _delete(draft)
+
+
+def publish(draft: Path, path: Path) -> None:
+    sync(draft)
+    former = unfinished_name(path)
+    if path.is_dir():
+        path.rename(former)  # a rename cannot replace a folder that has files
+    draft.replace(path)
+    sync(path.parent)
+    _delete(former)
+
+
+def discard(path: Path) -> None:
+    """Remove a folder such that no half of it is ever seen under its name."""
+    _delete(path.rename(unfinished_name(path)))
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()

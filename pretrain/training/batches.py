@@ -1,0 +1,141 @@
+"""From the example stream to this rank's micro-batches. Every rank works out the same division on its own."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pretrain.config import BatchConfig
+from pretrain.data.order import Stream
+from pretrain.distributed import Ranks
+from pretrain.durations import Progress
+from pretrain.models.batch import PackedBatch
+from pretrain.objectives.base import Examples, Objective
+from pretrain.training.timetable import Timetable
+
+_EVAL_EXAMPLES_PER_RANK = 1024
+
+
+class Pick(NamedTuple):
+    length: int
+    example: int
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Division:
+    ranks: Ranks
+    objective: Objective
+    micro_tokens: int
+    accumulation: int | None = None
+    """Micro-batches per rank. None: as few as keep each within `micro_tokens`."""
+    is_packed: bool = True
+
+    def own_share(self, examples: Examples, picks: Sequence[Pick]) -> list[PackedBatch]:
+        batches = []
+        for group in self.divide(picks)[self.ranks.rank :: self.ranks.size]:
+            built = [examples.build(pick.example, pick.epoch) for pick in group] or [self.objective.filler()]
+            batches.append(PackedBatch.of(built, self.objective.terms))
+        return batches
+
+    def divide(self, picks: Sequence[Pick]) -> list[list[Pick]]:
+        """As many groups for each rank, each sorted by length."""
+        longest_first = sorted(picks, reverse=True)
+        total = sum(pick.length for pick in picks)
+        rounds = self.accumulation or math.ceil(total / (self.ranks.size * self.micro_tokens))
+        while True:
+            groups = (_balanced if self.is_packed else _by_length)(longest_first, rounds * self.ranks.size)
+            if self.accumulation or all(self._fits(group) for group in groups):
+                return groups
+            rounds += 1 + rounds // 16
+
+    def _fits(self, group: list[Pick]) -> bool:
+        if len(group) < 2:
+            return True
+        return (sum(p.length for p in group) if self.is_packed else group[0].length * len(group)) <= self.micro_tokens
+
+
+def _balanced(longest_first: list[Pick], count: int) -> list[list[Pick]]:
+    groups: list[list[Pick]] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for pick in longest_first:
+        load, lightest = loads[0]
+        groups[lightest].append(pick)
+        heapq.heapreplace(loads, (load + pick.length, lightest))
+    return groups
+
+
+def _by_length(longest_first: list[Pick], count: int) -> list[list[Pick]]:
+    """For a model that needs padding: neighbours in length stay together."""
+    groups: list[list[Pick]] = [[] for _ in range(count)]
+    total, placed = sum(pick.length for pick in longest_first), 0
+    for pick in longest_first:
+        groups[placed * count // total].append(pick)
+        placed += pick.length
+    return groups
+
+
+def evaluation_batches(examples: Examples, division: Division) -> Iterator[PackedBatch]:
+    block = _EVAL_EXAMPLES_PER_RANK * division.ranks.size
+    for first in range(0, len(examples), block):
+        picks = [Pick(examples.length(i, 0), i, 0) for i in range(first, min(first + block, len(examples)))]
+        yield from replace(division, accumulation=None).own_share(examples, picks)
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    micro_batches: list[PackedBatch]
+    label_counts: list[int]
+    """For each term, on this rank."""
+    before: Progress
+    after: Progress
+
+
+class StepBatches:
+    """Makes the next step's batch while this one runs."""
+
+    def __init__(
+        self, examples: Examples, seed: int, config: BatchConfig, timetable: Timetable, division: Division
+    ) -> None:
+        self._examples, self._config, self._timetable, self._division = examples, config, timetable, division
+        self._stream = Stream(len(examples), seed)
+        self._thread = ThreadPoolExecutor(1, "batches")
+        self._ahead: Future[StepBatch] | None = None
+
+    def following(self, done: Progress) -> StepBatch:
+        batch = self._ahead.result() if self._ahead else None
+        if batch is None or batch.before != done:
+            batch = self._make(done)
+        is_last = self._timetable.length.is_over(batch.after)
+        self._ahead = None if is_last else self._thread.submit(self._make, batch.after)
+        return batch
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _make(self, done: Progress) -> StepBatch:
+        picks = self._pick(done)
+        micro_batches = self._division.own_share(self._examples, picks)
+        counts = [sum(len(b.targets[term].labels) for b in micro_batches) for term in self._division.objective.terms]
+        after = Progress(done.steps + 1, done.examples + len(picks), done.tokens + sum(p.length for p in picks))
+        return StepBatch(micro_batches, counts, done, after)
+
+    def _pick(self, done: Progress) -> list[Pick]:
+        config, length = self._config, self._timetable.length
+        share = 1 - (1 - config.ramp_from) * (1 - min(1.0, self._timetable.ramp.fraction(done)))
+        most_tokens = config.tokens * share if config.tokens else math.inf
+        most_sequences = max(1, round(config.sequences * share)) if config.sequences else math.inf
+        if length.unit == "examples":
+            most_sequences = min(most_sequences, length.amount - done.examples)
+        picks: list[Pick] = []
+        tokens = 0
+        while len(picks) < most_sequences:
+            example, epoch = self._stream.at(done.examples + len(picks))
+            pick = Pick(self._examples.length(example, epoch), example, epoch)
+            tokens += pick.length
+            if picks and tokens > most_tokens:
+                break
+            picks.append(pick)
+        return picks

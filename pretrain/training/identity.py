@@ -1,0 +1,80 @@
+"""What must stay the same for a run to go on from a checkpoint."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pretrain.config import Experiment
+from pretrain.errors import UserError
+from pretrain.training.inputs import Data, Inputs
+
+# Config fields that may change, since the weights keep their meaning.
+_FREE_FIELDS = (
+    "dropout",
+    "initializer",
+    "transformers_version",
+    "architectures",
+    "dtype",
+    "_name_or_path",
+    "use_cache",
+)
+
+_FIXED = {
+    "weights": ("model", "tokenizer"),
+    "optimizer": ("model", "tokenizer", "optimizer"),
+    "everything": ("model", "tokenizer", "optimizer", "stream", "data"),
+    "resume": ("model", "tokenizer", "optimizer", "stream", "data", "learning"),
+}
+
+
+def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[str, Any]:
+    """Without data, the part that can be compared before the long work."""
+    config = json.loads(inputs.config.to_json_string(use_diff=False))
+    identity = {
+        "model": {f"the model's {k}": v for k, v in config.items() if not any(free in k for free in _FREE_FIELDS)},
+        "tokenizer": {
+            "the tokenizer's size": inputs.vocabulary.size,
+            "the tokenizer's fingerprint": inputs.vocabulary.fingerprint,
+        },
+        "learning": {
+            "tokenizer.vocab_size": experiment.tokenizer.vocab_size,
+            "tokenizer.lowercase": experiment.tokenizer.lowercase,
+        },
+        "optimizer": {"optimizer.name": experiment.optimizer.name, "objective.name": experiment.objective.name},
+        "stream": {
+            "seed": experiment.seed,
+            "data.max_length": experiment.data.max_length,
+            "objective.short_seq_prob": experiment.objective.short_seq_prob,
+        },
+    }
+    if data:
+        identity["data"] = {
+            "the number of documents in data.train": data.whole.num_documents,
+            "the number of tokens in data.train": data.whole.num_tokens,
+            "the fingerprint of data.train": data.whole.fingerprint,
+            "the number of tokens held out of data.train": data.whole.num_tokens - data.train.num_tokens,
+            "the number of examples in an epoch": len(data.train_examples),
+        }
+    return identity
+
+
+def check_identity(stored: dict[str, Any], now: dict[str, Any], purpose: str, origin: object) -> None:
+    """`purpose` is "resume", or a value of `start.restore`."""
+    differences = list(_differences(stored, now, _FIXED[purpose]))
+    if not differences:
+        return
+    remedies = {
+        "resume": "Undo that, or choose another output. There, start.checkpoint can take over this run's weights.",
+        "everything": "Undo that, or set start.restore: optimizer or weights.",
+        "optimizer": "Undo that, or set start.restore: weights.",
+        "weights": "Leave model.name and tokenizer.name out, to use the checkpoint's own.",
+    }
+    raise UserError("\n".join([f"The experiment does not fit {origin}:", *differences[:6]]), remedies[purpose])
+
+
+def _differences(stored: dict[str, Any], now: dict[str, Any], sections: tuple[str, ...]) -> Iterator[str]:
+    for section in sections:
+        for name, value in now.get(section, {}).items():
+            # A newer transformers may add config fields.
+            if (before := stored[section].get(name, value)) != value:
+                yield f"  {name} was {before} and is now {value}"

@@ -1,0 +1,142 @@
+"""The training loop."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from pretrain.checkpoints.format import Checkpoint, RunState
+from pretrain.checkpoints.history import History
+from pretrain.checkpoints.saving import Saver
+from pretrain.config import Experiment
+from pretrain.data.order import derive_seed
+from pretrain.distributed import Ranks
+from pretrain.durations import Progress
+from pretrain.engine.engine import Engine, Scores
+from pretrain.training.batches import StepBatch, StepBatches
+from pretrain.training.guard import Guard
+from pretrain.training.reporting import Reporter
+from pretrain.training.stopping import StopRequests
+from pretrain.training.timetable import Timetable
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class Loop:
+    experiment: Experiment
+    identity: dict[str, Any]
+    ranks: Ranks
+    engine: Engine
+    schedule: Callable[[Progress], float]
+    timetable: Timetable
+    batches: StepBatches
+    evaluate: Callable[[], Scores] | None
+    guard: Guard
+    reporter: Reporter
+    history: History
+    saver: Saver
+    stop_requests: StopRequests
+    progress: Progress = field(default_factory=Progress)
+    saved_step: int | None = None
+    eval_loss: float | None = None
+    best_eval_loss: float | None = None
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def run(self) -> str | None:
+        """Train to the end, or until asked to stop; either way, save. Returns the reason for stopping early."""
+        self.reporter.start_from(self.progress)
+        if self.experiment.guard.spike:
+            self._save()  # something to roll back to
+        reason = None
+        while not self.timetable.length.is_over(self.progress):
+            batch = self.batches.following(self.progress)
+            request = self.stop_requests.reason or ("a callback" if self.reporter.is_stop_wanted() else None)
+            flags = [bool(request), self._is_save_due_by_time(), self.saver.is_writing]
+            *counts, must_stop, must_save, is_writing = self.ranks.sum([*batch.label_counts, *flags])
+            if not is_writing:
+                self._finish_saving()
+            if must_stop:
+                reason = next(filter(None, self.ranks.gather(request)))
+                break
+            if must_save:
+                self._save()
+            self._step(batch, counts)
+        self._save()
+        self._finish_saving()
+        return reason
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state = checkpoint.state
+        self.engine.state.load_weights(checkpoint)
+        self.restore_optimizer(checkpoint)
+        self.guard.restore(state.guard)
+        self.progress, self.eval_loss, self.best_eval_loss = state.progress, state.eval_loss, state.best_eval_loss
+
+    def restore_optimizer(self, checkpoint: Checkpoint) -> None:
+        self.engine.state.load_optimizer(checkpoint, checkpoint.state.updates)
+        self.engine.updates = checkpoint.state.updates
+        self.engine.loss_scale.restore(checkpoint.state.loss_scale)
+
+    def state(self) -> RunState:
+        return RunState(
+            progress=self.progress,
+            identity=self.identity,
+            updates=self.engine.updates,
+            next_lr=self.schedule(self.progress),
+            loss_scale=self.engine.loss_scale.state(),
+            guard=self.guard.state(),
+            eval_loss=self.eval_loss,
+            best_eval_loss=self.best_eval_loss,
+        )
+
+    def _step(self, batch: StepBatch, counts: list[float]) -> None:
+        before, after, timetable = batch.before, batch.after, self.timetable
+        is_last = timetable.length.is_over(after)
+        is_logged = is_last or timetable.log.recurs_between(before, after)
+        lr = self.schedule(before)
+        # Dropout follows from the seed and the step, so a checkpoint needs no generator's state.
+        torch.manual_seed(derive_seed("dropout", self.experiment.seed, after.steps, self.ranks.rank))
+        result = self.engine.step(batch.micro_batches, counts, lr, count_correct=is_logged)
+        if self.guard.wants_rollback(after.steps, result, lr):
+            self._roll_back(skip_to=after.examples)
+            return
+        self.progress, self.eval_loss = after, None
+        self.reporter.step(after, result, lr, self.guard.skipped, is_logged)
+        is_best = False
+        if self.evaluate and (is_last or timetable.evaluate.recurs_between(before, after)):
+            self.eval_loss = self.reporter.evaluation(after, self.evaluate())
+            if self.eval_loss is not None and (self.best_eval_loss is None or self.eval_loss < self.best_eval_loss):
+                self.best_eval_loss, is_best = self.eval_loss, self.experiment.checkpoint.keep_best
+        is_permanent = timetable.save_for_good.recurs_between(before, after)
+        if is_best or is_permanent or timetable.save.recurs_between(before, after):
+            self._save(is_permanent)
+
+    def _save(self, is_permanent: bool = False) -> None:
+        if self.saved_step != self.progress.steps:
+            self._finish_saving()
+            self.reporter.before_checkpoint()
+            self.saver.begin(self.engine.state.slices(), replace(self.state(), is_permanent=is_permanent))
+            self.saved_step, self.guard.rollbacks = self.progress.steps, 0
+        self._saved_at = time.monotonic()
+
+    def _finish_saving(self) -> None:
+        if path := self.saver.finish():
+            self.reporter.checkpoint(path)
+
+    def _is_save_due_by_time(self) -> bool:
+        every = self.timetable.save
+        return every.unit == "seconds" and 0 < every.amount <= time.monotonic() - self._saved_at
+
+    def _roll_back(self, skip_to: int) -> None:
+        self._finish_saving()
+        checkpoint = Checkpoint.open_verified(self.history.path_for(self.saved_step or 0), self.ranks)
+        self.restore(checkpoint)
+        log.warning(
+            "Back to step %d, without the %d examples since", self.progress.steps, skip_to - self.progress.examples
+        )
+        self.progress = replace(self.progress, examples=skip_to)
+        self.reporter.start_from(self.progress)

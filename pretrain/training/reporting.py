@@ -1,0 +1,95 @@
+"""Turning steps and evaluations into figures, for the files, the console and the callbacks."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+from pretrain.durations import Duration, Progress
+from pretrain.engine.engine import Scores, StepResult
+from pretrain.training.callbacks import Callback
+from pretrain.training.console import Console
+from pretrain.training.metrics import MetricsFiles
+
+_PACE_STEPS = 50
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(
+        self,
+        files: MetricsFiles | None,
+        console: Console,
+        callbacks: Sequence[Callback],
+        length: Duration,
+        examples_per_epoch: int,
+    ) -> None:
+        """Ranks other than the main one get no files and no callbacks."""
+        self._files, self._console, self._callbacks = files, console, callbacks
+        self._length, self._examples_per_epoch = length, examples_per_epoch
+        self._recent: deque[tuple[float, Progress]] = deque(maxlen=_PACE_STEPS + 1)
+
+    def start_from(self, progress: Progress) -> None:
+        if self._files:
+            self._files.rewind(progress.steps)
+        self._recent.clear()
+        self._recent.append((time.monotonic(), progress))
+
+    def step(self, progress: Progress, result: StepResult, lr: float, skipped_steps: int, is_logged: bool) -> None:
+        self._recent.append((time.monotonic(), progress))
+        (then, earlier), (now, _) = self._recent[0], self._recent[-1]
+        speed = (progress.tokens - earlier.tokens) / (now - then)
+        done = min(1.0, self._length.fraction(progress))
+        left = timedelta(seconds=round((now - then) * (1 - done) / (done - self._length.fraction(earlier))))
+        of_total = f"/{self._length.amount:.0f}" if self._length.unit == "steps" else f" ({done:.0%})"
+        status = f"step {progress.steps}{of_total}  loss {result.scores.loss:.3f}  {speed:,.0f} tokens/s  {left} left"
+        self._console.show_progress(done, status)
+        if not is_logged:
+            return
+        metrics = {
+            "step": progress.steps,
+            **result.scores.metrics(),
+            "lr": lr,
+            "grad_norm": result.grad_norm,
+            "tokens": progress.tokens,
+            "epoch": progress.examples / self._examples_per_epoch,
+            "tokens_per_second": speed,
+            "loss_scale": result.loss_scale,
+            "skipped_steps": skipped_steps,
+            "time": time.time(),
+        }
+        log.info("%s  lr %.2e  gradient norm %.2f", status, lr, result.grad_norm, extra={"is_progress": True})
+        if self._files:
+            self._files.write(metrics)
+        for callback in self._callbacks:
+            callback.on_log(metrics)
+
+    def evaluation(self, progress: Progress, scores: Scores) -> float | None:
+        """The held-out loss, if it is one that can be compared."""
+        if not any(scores.counts):
+            log.warning("Step %d: the held-out text has nothing to predict", progress.steps)
+            return None
+        figures = scores.metrics("eval_")
+        shown = ", ".join(f"{name.removeprefix('eval_').replace('_', ' ')} {v:.4f}" for name, v in figures.items())
+        log.info("Step %d, held out: %s", progress.steps, shown)
+        metrics = {"step": progress.steps, **figures, "time": time.time()}
+        if self._files:
+            self._files.write(metrics)
+        for callback in self._callbacks:
+            callback.on_evaluation(metrics)
+        return scores.loss if math.isfinite(scores.loss) else None
+
+    def before_checkpoint(self) -> None:
+        if self._files:
+            self._files.sync()
+
+    def checkpoint(self, path: Path) -> None:
+        for callback in self._callbacks:
+            callback.on_checkpoint(path)
+
+    def is_stop_wanted(self) -> bool:
+        return any(callback.should_stop() for callback in self._callbacks)

@@ -1,0 +1,36 @@
+"""Requests to stop. A handler only takes note: the ranks then agree on a step, save and stop together."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class StopRequests:
+    def __init__(self, deadline: float | None) -> None:
+        """`deadline` is a reading of `time.time`."""
+        self._deadline = deadline
+        self._signal: signal.Signals | None = None
+
+    @property
+    def reason(self) -> str | None:
+        if self._signal:
+            return self._signal.name
+        return "the time limit" if self._deadline and time.time() >= self._deadline else None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        can_listen = threading.current_thread() is threading.main_thread()
+        former = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if can_listen}
+        try:
+            yield
+        finally:
+            for number, handler in former.items():
+                signal.signal(number, handler)
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        self._signal = signal.Signals(number)

@@ -1,0 +1,51 @@
+"""The lines that a run prints before its first step."""
+
+import torch
+
+from pretrain.config import Experiment
+from pretrain.distributed import Ranks
+from pretrain.engine.settings import EngineSettings
+from pretrain.models.packed import PackedModel
+from pretrain.training.batches import Division
+from pretrain.training.inputs import Data, Inputs
+
+
+def summarise(
+    experiment: Experiment,
+    inputs: Inputs,
+    data: Data,
+    model: PackedModel,
+    weights: str,
+    settings: EngineSettings,
+    division: Division,
+    expected_steps: int,
+) -> str:
+    batch, optimizer = experiment.batch, experiment.optimizer
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    size = f"{batch.sequences:,} sequences" if batch.sequences else f"{batch.tokens:,} tokens"
+    micro = (
+        f"{division.accumulation} micro-batches a rank"
+        if division.accumulation
+        else f"micro-batches of up to {division.micro_tokens:,} tokens"
+    )
+    path = f"packed, {model.kernel} attention" if model.is_packed else "padded: this family cannot be packed"
+    rows = {
+        "Model": f"{inputs.source.name}, {parameters / 1e6:,.1f}M parameters, {weights}; {path}",
+        "Tokenizer": f"{inputs.tokenizer_origin}, {inputs.vocabulary.size:,} tokens",
+        "Data": f"{data.train.num_tokens:,} tokens in {data.train.num_documents:,} documents, "
+        f"{data.held_out.num_tokens:,} tokens held out",
+        "Objective": f"{experiment.objective.name}, {len(data.train_examples):,} sequences of up to "
+        f"{experiment.data.max_length} an epoch",
+        "Batch": f"{size} a step, {micro}",
+        "Steps": f"{'' if experiment.steps else 'about '}{expected_steps:,}; {optimizer.name} at {optimizer.lr:g}, "
+        f"schedule {experiment.schedule.name}",
+        "Engine": f"{settings.describe()}; {_hardware(division.ranks)}",
+        "Output": str(experiment.output),
+    }
+    return "\n".join(f"{name:<10} {text}" for name, text in rows.items())
+
+
+def _hardware(ranks: Ranks) -> str:
+    is_gpu = ranks.device.type == "cuda"
+    device = torch.cuda.get_device_name(ranks.device) if is_gpu else f"CPU, {torch.get_num_threads()} threads each"
+    return f"{ranks.size} rank{'s' * (ranks.size > 1)} on {device}"

@@ -1,0 +1,56 @@
+"""The experiment's durations, parsed."""
+
+import math
+from dataclasses import dataclass, fields, replace
+
+from pretrain.config import BatchConfig, Experiment
+from pretrain.durations import Duration
+from pretrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Timetable:
+    length: Duration
+    ramp: Duration
+    log: Duration
+    evaluate: Duration
+    save: Duration
+    save_for_good: Duration
+    time_limit: Duration
+
+    @classmethod
+    def of(cls, experiment: Experiment, examples_per_epoch: int) -> "Timetable":
+        length = _length(experiment, examples_per_epoch)
+        time_limit = Duration.parse(experiment.time_limit or "0 seconds", "time_limit", allow_time=True)
+        if time_limit.unit != "seconds":
+            raise UserError(f"time_limit is {experiment.time_limit!r}.", "Give a time, such as '23.5 hours'.")
+        parsed = cls(
+            length=length,
+            ramp=Duration.parse(experiment.batch.ramp, "batch.ramp"),
+            log=Duration.parse(experiment.log_every, "log_every"),
+            evaluate=Duration.parse(experiment.eval_every, "eval_every"),
+            save=Duration.parse(experiment.checkpoint.every, "checkpoint.every", allow_time=True),
+            save_for_good=Duration.parse(experiment.checkpoint.keep_every, "checkpoint.keep_every"),
+            time_limit=time_limit,
+        )
+        return replace(parsed, **{field.name: getattr(parsed, field.name).within(length) for field in fields(cls)})
+
+    def expected_steps(self, batch: BatchConfig, mean_length: float) -> int:
+        """Exact for a length in steps, and for one in epochs with a fixed number of sequences a step."""
+        sequences = batch.sequences or max(1.0, (batch.tokens or 0) / mean_length - 0.5)
+        per_step = {"steps": 1.0, "examples": sequences, "tokens": sequences * mean_length}
+        return math.ceil(self.length.amount / per_step[self.length.unit])
+
+
+def _length(experiment: Experiment, examples_per_epoch: int) -> Duration:
+    if experiment.steps is not None:
+        return Duration(experiment.steps, "steps")
+    if experiment.tokens is None:
+        return Duration(math.ceil(round((experiment.epochs or 1) * examples_per_epoch, 6)), "examples")
+    try:
+        length = Duration.parse(f"{str(experiment.tokens).removesuffix('tokens')} tokens", "tokens")
+    except UserError:
+        length = Duration(0, "tokens")
+    if length.amount < 1:
+        raise UserError(f"tokens is {experiment.tokens!r}.", "Give a number of tokens, such as 500000 or 20B.")
+    return length

@@ -1,0 +1,77 @@
+"""Refusing settings that are out of range, before any work."""
+
+import codecs
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pretrain.config import Experiment
+from pretrain.errors import UserError
+
+_Rule = tuple[Callable[[Any], bool], str]
+
+
+def _at_least(least: float) -> _Rule:
+    return lambda value: least <= value < math.inf, f"at least {least}"
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        return isinstance(codecs.decode(b"", name), str)
+    except LookupError:
+        return False
+
+
+_SHARE: _Rule = (lambda value: 0 <= value <= 1, "from 0 to 1")
+_BELOW_ONE: _Rule = (lambda value: 0 <= value < 1, "at least 0 and below 1")
+_POSITIVE: _Rule = (lambda value: 0 < value < math.inf, "above 0")
+
+_RULES: dict[str, _Rule] = {
+    "output": (bool, "a folder"),
+    "seed": (lambda value: 0 <= value < 2**63, "from 0 to 2^63"),
+    "steps": _at_least(1),
+    "epochs": _POSITIVE,
+    "tokenizer.vocab_size": _at_least(16),
+    "data.holdout": (lambda value: 0 <= value <= 0.5, "from 0 to 0.5"),
+    "data.encoding": (_is_text_encoding, "an encoding that Python knows, such as cp1252"),
+    "objective.mask_rate": _SHARE,
+    "objective.mask_share": _SHARE,
+    "objective.random_share": _SHARE,
+    "objective.short_seq_prob": _SHARE,
+    "batch.sequences": _at_least(1),
+    "batch.ramp_from": _SHARE,
+    "optimizer.lr": _at_least(0),
+    "optimizer.betas": (lambda betas: len(betas) == 2 and all(0 <= b < 1 for b in betas), "two numbers below 1"),
+    "optimizer.eps": _POSITIVE,
+    "optimizer.momentum": _BELOW_ONE,
+    "optimizer.weight_decay": _at_least(0),
+    "schedule.cycles": _at_least(1),
+    "schedule.power": _POSITIVE,
+    "checkpoint.keep": _at_least(1),
+    "guard.max_skipped": _at_least(1),
+    "guard.spike": (lambda value: value > 1, "above 1"),
+    "guard.max_rollbacks": _at_least(1),
+}
+_EXCLUSIVE = (("steps", "epochs", "tokens"), ("batch.sequences", "batch.tokens"))
+
+
+def validate(experiment: Experiment) -> None:
+    def value_of(key: str) -> Any:
+        return functools.reduce(getattr, key.split("."), experiment)
+
+    for key, (holds, wanted) in _RULES.items():
+        if (value := value_of(key)) is not None and not holds(value):
+            raise UserError(f"{key} is {value!r}.", f"It must be {wanted}.")
+    for keys in _EXCLUSIVE:
+        if len(given := [key for key in keys if value_of(key) is not None]) > 1:
+            raise UserError(f"Both {given[0]} and {given[1]} are set.", f"Keep one: `--{given[0]} null` unsets it.")
+    for key in ("batch.tokens", "batch.micro_tokens"):
+        if (value := value_of(key)) is not None and value < experiment.data.max_length:
+            raise UserError(f"{key} is {value}.", f"It must be at least data.max_length, {experiment.data.max_length}.")
+    if experiment.objective.mask_share + experiment.objective.random_share > 1 + 1e-9:
+        raise UserError("objective.mask_share and objective.random_share add up to more than 1.", "Lower one.")
+    if experiment.checkpoint.keep_best and not experiment.eval_every:
+        raise UserError("checkpoint.keep_best needs evaluations, but eval_every is 0.", "Set eval_every.")
+    if experiment.start.restore != "weights" and not experiment.start.checkpoint:
+        raise UserError(f"start.restore is {experiment.start.restore}, but from what?", "Set start.checkpoint.")
