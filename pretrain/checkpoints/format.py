@@ -46,7 +46,7 @@ class RunState:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunState":
-        return cls(**stored | {"progress": Progress(**stored["progress"])})
+        return dataclasses.replace(cls(**stored), progress=Progress(**stored["progress"]))
 
 
 def manifest_for(state: RunState, files: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def _learn_pieces(files: Sequence[Path], options: ReadOptions, size: int, lowerc
     )
     learner.train_from_iterator(_sample(files, options), trainer)
     vocabulary = learner.get_vocab()
-    return sorted(vocabulary, key=vocabulary.get)
+    return sorted(vocabulary, key=vocabulary.__getitem__)
 
 
 def _alphabet(learner: Tokenizer, counts: Counter[str], room: int) -> list[str]:

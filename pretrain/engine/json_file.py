@@ -10,15 +10,31 @@ from pretrain.errors import UserError, suggest
 from pretrain.storage import shipped
 from pretrain.storage.text import read_text
 
-_SECTIONS = ["activation_checkpointing", "bf16", "comms_logger", "data_types", "flops_profiler", "fp16", "optimizer", "scheduler", "timers", "torch_autocast", "zero_optimization"]
-_SUPPORTED = (
-    _SECTIONS
-    + ["communication_data_type", "disable_python_gc", "gradient_accumulation_steps", "gradient_clipping", "gradient_predivide_factor", "prescale_gradients", "train_batch_size", "train_micro_batch_size_per_gpu"]
-)
+_SECTIONS = """
+    activation_checkpointing bf16 comms_logger data_types flops_profiler fp16 optimizer scheduler timers
+    torch_autocast zero_optimization
+""".split()
+_VALUES = """
+    communication_data_type disable_python_gc gradient_accumulation_steps gradient_clipping
+    gradient_predivide_factor prescale_gradients train_batch_size train_micro_batch_size_per_gpu
+""".split()
+_SUPPORTED = _SECTIONS + _VALUES
 # Logging, loading and saving are done here, not by DeepSpeed.
-_WITHOUT_EFFECT = ["aio", "checkpoint", "comet", "csv_monitor", "dataloader_drop_last", "dump_state", "log_level", "managed_gradient_accumulation", "memory_breakdown", "steps_per_print", "tensorboard", "wall_clock_breakdown", "wandb", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"]
+_WITHOUT_EFFECT = """
+    aio checkpoint comet csv_monitor dataloader_drop_last dump_state log_level managed_gradient_accumulation
+    memory_breakdown steps_per_print tensorboard wall_clock_breakdown wandb zero_allow_untested_optimizer
+    zero_force_ds_cpu_optimizer
+""".split()
 # These change what is computed, or need compiled operators. They may be present if they are switched off.
-_UNSUPPORTED = ["amp", "autotuning", "compile", "compression_training", "curriculum_learning", "data_efficiency", "disable_allgather", "eigenvalue", "elasticity", "expert_parallel", "gradient_allreduce_op", "hybrid_engine", "pipeline", "progressive_layer_drop", "quantize_training", "sequence_parallel_size", "sparse_attention", "sparse_gradients", "tensor_parallel", "weight_quantization", "bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states", "fp16.fp16_master_weights_and_grads", "data_types.param_dtype", "data_types.buffer_dtype", "data_types.keep_in_fp32_modules", "zero_optimization.zenflow", "zero_optimization.reflow", "zero_optimization.zero_quantized_gradients", "zero_optimization.zero_quantized_weights", "zero_optimization.zero_quantized_nontrainable_weights", "zero_optimization.offload_optimizer.super_offload"]
+_UNSUPPORTED = """
+    amp autotuning compile compression_training curriculum_learning data_efficiency disable_allgather eigenvalue
+    elasticity expert_parallel gradient_allreduce_op hybrid_engine pipeline progressive_layer_drop quantize_training
+    sequence_parallel_size sparse_attention sparse_gradients tensor_parallel weight_quantization
+    bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states fp16.fp16_master_weights_and_grads
+    data_types.param_dtype data_types.buffer_dtype data_types.keep_in_fp32_modules zero_optimization.zenflow
+    zero_optimization.reflow zero_optimization.zero_quantized_gradients zero_optimization.zero_quantized_weights
+    zero_optimization.zero_quantized_nontrainable_weights zero_optimization.offload_optimizer.super_offload
+""".split()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Sizing micro-batches to the device, and what to say when memory runs out."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -45,6 +47,14 @@ def activation_bytes_per_token(
         layer += 12 * config.num_attention_heads * max_length  # scores, weights and their dropout, in fp32
     kept = layers * hidden * width + layer if settings.activation_checkpointing else layers * layer
     return kept + layer + 14 * config.vocab_size * label_share
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large tensor's pages back to the kernel, and every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
 
 
 @contextmanager

@@ -20,7 +20,9 @@ _DEFAULTS = {
     "schedule.warmup": 0.06,
 }
 _OPTIMIZER_TYPES = {"adam": "adamw", "adamw": "adamw", "lamb": "lamb", "muon": "muon", "sgd": "sgd"}
-_OPTIMIZER_PARAMS = ["lr", "betas", "eps", "weight_decay", "momentum", "adam_w_mode", "torch_adam", "bias_correction", "max_coeff", "min_coeff", "fused"]
+_OPTIMIZER_PARAMS = """
+    lr betas eps weight_decay momentum adam_w_mode torch_adam bias_correction max_coeff min_coeff fused
+""".split()
 
 
 def reconcile(experiment: Experiment, json_file: DeepSpeedJson, num_ranks: int) -> None:

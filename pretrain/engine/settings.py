@@ -19,7 +19,10 @@ from pretrain.errors import UserError, brief, look_up
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
-_PASSED_ON = ["comms_logger", "communication_data_type", "disable_python_gc", "flops_profiler", "gradient_predivide_factor", "prescale_gradients", "timers", "zero_optimization"]
+_PASSED_ON = """
+    comms_logger communication_data_type disable_python_gc flops_profiler gradient_predivide_factor
+    prescale_gradients timers zero_optimization
+""".split()
 # DeepSpeed's own default, 500 million, is larger than these models, and so never overlaps with the backward pass.
 _BUCKET_ELEMENTS = 50_000_000
 

@@ -12,6 +12,7 @@ import transformers
 from torch.nn import functional
 
 from pretrain.models.batch import Boundaries
+from pretrain.models.dropout import dropout
 
 IMPLEMENTATION = "pretrain_packed"
 
@@ -52,6 +53,9 @@ def efficient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundarie
 
 
 def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
+    if options.dropout and q.device.type == "cpu":
+        return plain(q, k, v, rows, options)  # PyTorch would write it out too, but in fp32
+
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:
         return functional.scaled_dot_product_attention(q, k, v, seen, options.dropout, scale=options.scale)
 
@@ -65,7 +69,7 @@ def plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, o
         scores = (q * options.scale) @ k.transpose(-1, -2)
         if seen is not None:
             scores = scores.masked_fill(~seen, -torch.inf)
-        return functional.dropout(scores.softmax(-1), options.dropout) @ v
+        return dropout(scores.softmax(-1), options.dropout) @ v
 
     return _run_by_run(attend, q, k, v, rows, options)
 

@@ -14,6 +14,7 @@ from pretrain.errors import UserError, brief
 from pretrain.models.attention import IMPLEMENTATION, KERNELS
 from pretrain.models.batch import Example, PackedBatch
 from pretrain.models.building import first_position
+from pretrain.models.dropout import replace_dropout
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class PackedModel(torch.nn.Module):
             and getattr(stock.config, "type_vocab_size", 0) > 1
         )
         self.is_packed = False
+        replace_dropout(stock)
         self._probe(vocabulary)
 
     def forward(self, batch: PackedBatch, positions: torch.Tensor) -> Any:

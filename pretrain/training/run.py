@@ -14,7 +14,7 @@ from pretrain.checkpoints.saving import Saver
 from pretrain.config import Experiment
 from pretrain.durations import Progress
 from pretrain.engine.engine import Engine
-from pretrain.engine.memory import explained_exhaustion, fitting_tokens
+from pretrain.engine.memory import explained_exhaustion, fitting_tokens, keep_freed_memory
 from pretrain.engine.schedules import make_schedule
 from pretrain.engine.settings import DTYPE_NAMES, EngineSettings
 from pretrain.errors import PretrainError, UserError
@@ -51,6 +51,8 @@ def train(experiment: Experiment, callbacks: Sequence[Callback] = ()) -> Result:
     if experiment.output is None:
         raise UserError("output is not set.", "Name the run's folder, as in `--output runs/first`.")
     ranks = distributed.join(experiment.device)
+    if ranks.device.type == "cpu":
+        keep_freed_memory()
     with Console(sys.stdout, ranks.is_main) as console, ExitStack() as resources:
         try:
             with explained_exhaustion():

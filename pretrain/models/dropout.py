@@ -1,0 +1,46 @@
+"""Dropout for the CPU, where PyTorch draws one number at a time on one core: an eighth of a small model's step."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+_LEVELS = 1 << 16
+
+
+def dropout(tensor: torch.Tensor, rate: float) -> torch.Tensor:
+    """On a CPU each value costs 16 random bits, so the rate is rounded to a multiple of 1/65,536."""
+    dropped = round(rate * _LEVELS)
+    if tensor.device.type != "cpu" or not 0 < dropped < _LEVELS:
+        return functional.dropout(tensor, rate)
+    # Seeded from PyTorch's generator, which activation checkpointing rewinds and each step sets.
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((tensor.numel() + 3) // 4)
+    is_kept = bits.view(np.uint16)[: tensor.numel()] >= dropped
+    return _Drop.apply(tensor, torch.from_numpy(is_kept.view(np.uint8)).view(tensor.shape), 1 / (1 - dropped / _LEVELS))
+
+
+class _Drop(torch.autograd.Function):
+    """Keeps a byte for each value. The scale stays out of the mask, where half precision would round it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, is_kept: torch.Tensor, scale: float) -> torch.Tensor:
+        ctx.save_for_backward(is_kept)
+        ctx.scale = scale
+        return is_kept.to(tensor.dtype).mul_(tensor).mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.saved_tensors[0].to(gradients[0].dtype).mul_(gradients[0]).mul_(ctx.scale), None, None
+
+
+class Dropout(torch.nn.Dropout):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return dropout(input, self.p) if self.training and self.p else input
+
+
+def replace_dropout(model: torch.nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is torch.nn.Dropout:
+                setattr(parent, name, Dropout(child.p))
