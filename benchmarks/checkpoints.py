@@ -18,7 +18,8 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
     """Train until one checkpoint is complete. The imports are not timed."""
     import pretrain
 
-    train, figures = pretrain.train, {}
+    train = pretrain.train  # imports everything
+    figures: dict[str, float] = {}
 
     class Clock(pretrain.Callback):
         save_began: float | None = None

@@ -33,4 +33,5 @@ def describe_machine() -> str:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     name = torch.cuda.get_device_name() if device.type == "cuda" else cpu
-    return f"{name}; fastest precision {fastest_dtype(device)}; torch {torch.__version__}, transformers {transformers.__version__}"
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return f"{name}; fastest precision {fastest_dtype(device)}; {versions}"

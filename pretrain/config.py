@@ -169,7 +169,7 @@ class Experiment:
     """An experiment."""
 
     output: str | None = None
-    """The run's folder. The same command again resumes the run in it."""
+    """The run's folder, or a URL. The same command again resumes the run in it."""
     seed: int = 1
     """Decides the first weights, the order of examples, the masks and dropout."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -187,6 +187,8 @@ class Experiment:
     """The run's length in real tokens, such as 20B."""
     time_limit: str | None = None
     """Save and stop this long after the start, such as '23.5 hours'."""
+    hang_timeout: str = "10 minutes"
+    """End a job of several ranks when one of them has hung for this long."""
     log_every: int | float | str = 10
     """Steps (or another duration) between lines of metrics.jsonl."""
     eval_every: int | float | str = 1000

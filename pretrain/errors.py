@@ -1,6 +1,7 @@
 """The errors that end a command with a message instead of a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -18,7 +19,7 @@ class PretrainError(Exception):
         self.remedy = remedy
 
     def __str__(self) -> str:
-        return f"{self.problem}\n{self.remedy}" if self.remedy else self.problem
+        return redact(f"{self.problem}\n{self.remedy}" if self.remedy else self.problem)
 
 
 class UserError(PretrainError):
@@ -46,3 +47,9 @@ def look_up(table: Mapping[str, Row], name: str, key: str) -> Row:
 def brief(error: BaseException) -> str:
     """A library's message, cut to what fits in one of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def redact(text: str) -> str:
+    """Without the passwords and signatures that URLs in it may carry."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+    return re.sub(r"""(https?://[^\s?]*\?)[^\s'"]*=[^\s'"]*""", r"\1***", text)

@@ -27,7 +27,7 @@ def load_experiment(*configs: str | Path, flags: Sequence[str] = ()) -> Experime
 
 
 def dump_experiment(experiment: Experiment) -> str:
-    return experiment_parser("pretrain").dump(_as_namespace(experiment), skip_none=False)
+    return experiment_parser("pretrain").dump(_as_namespace(experiment), skip_unset=False)
 
 
 def checked_copy(experiment: Experiment) -> Experiment:
@@ -102,7 +102,7 @@ def _key_lines(path: Path, node: yaml.MappingNode, section: Any, prefix: str = "
         key = prefix + name
         if key in lines:
             raise UserError(f"{path}, line {line}: {key} is already set on line {lines[key]}.", "Keep one of them.")
-        if name.removesuffix("+") not in known and name.partition(".")[0] + "." not in _open_prefixes(known):
+        if name.removesuffix("+") not in known:
             raise UserError(f"{path}, line {line}: {key} is not a setting.", _suggest_key(key))
         lines[key] = line
         if dataclasses.is_dataclass(known.get(name)):
@@ -113,9 +113,9 @@ def _key_lines(path: Path, node: yaml.MappingNode, section: Any, prefix: str = "
     return lines
 
 
-def _open_prefixes(known: dict[str, Any]) -> set[str]:
+def _open_prefixes(known: dict[str, Any]) -> tuple[str, ...]:
     """Prefixes below which any key may stand, because the setting is a dictionary."""
-    return {f"{key}." for key, kind in known.items() if "dict[" in str(kind)}
+    return tuple(f"{key}." for key, kind in known.items() if "dict[" in str(kind))
 
 
 def _keys(section: Any) -> dict[str, Any]:
@@ -139,7 +139,7 @@ def _remedy_for_flags(parser: ArgumentParser, arguments: Sequence[str]) -> str:
     known = {*keys, *(action.dest for action in parser._actions)}
     for word in arguments:
         key = word.removeprefix("--").partition("=")[0].removesuffix("+")
-        if word.startswith("--") and key not in known and not key.startswith(tuple(_open_prefixes(keys))):
+        if word.startswith("--") and key not in known and not key.startswith(_open_prefixes(keys)):
             return _suggest_key(key)
     return f"`{parser.prog} --help` lists the settings."
 

@@ -76,12 +76,8 @@ class Checkpoint:
         self._files: dict[str, dict[str, Any]] = manifest["files"]
 
     @classmethod
-    def open_verified(cls, path: Path, ranks: Ranks | None) -> "Checkpoint":
+    def open_verified(cls, path: Path, ranks: Ranks) -> "Checkpoint":
         """Check every file against its checksum. The ranks share that work."""
-        if ranks is None:
-            checkpoint = cls(path)
-            checkpoint._verify(slice(None))
-            return checkpoint
         with ranks.together():
             checkpoint = cls(path)
             checkpoint._verify(slice(ranks.rank, None, ranks.size))

@@ -28,8 +28,8 @@ class History:
         matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", path.name) for path in self.folder.glob("step-*"))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
-    def newest_intact(self, ranks: Ranks | None) -> Checkpoint | None:
-        steps = ranks.gather(self.steps())[0] if ranks else self.steps()
+    def newest_intact(self, ranks: Ranks) -> Checkpoint | None:
+        steps = ranks.gather(self.steps())[0]
         problems = []
         for step in steps:
             try:
@@ -72,7 +72,7 @@ def is_checkpoint_or_run(name: str) -> bool:
     return (path / MANIFEST).is_file() or (path / CHECKPOINTS).is_dir() or path.parent.name == CHECKPOINTS
 
 
-def open_named(name: str, key: str, ranks: Ranks | None) -> Checkpoint:
+def open_named(name: str, key: str, ranks: Ranks) -> Checkpoint:
     """The checkpoint at a path, or the newest of the run there."""
     path = Path(name).expanduser()
     if (path / MANIFEST).is_file():

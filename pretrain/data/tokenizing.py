@@ -45,7 +45,10 @@ class CorpusTokenizer:
         self._key = [store.FORMAT, encoder_digest, vars(options), sentences]
         self._next_report = 0.0
 
-    def corpus(self, files: Sequence[Path], key: str) -> Corpus:
+    def corpus(self, files: Sequence[Path], key: str, rank: int = 0, num_ranks: int = 1) -> Corpus:
+        """Ranks that share the cache each do their own files first, and then find the others' done."""
+        for file in files[rank::num_ranks]:
+            self.shard(file)
         shards = []
         for file in files:
             shards.append(self.shard(file))

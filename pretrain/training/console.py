@@ -36,7 +36,7 @@ class Console(logging.Handler):
         if hub_log.is_progress_bar_enabled():
             undo.callback(hub_log.enable_progress_bar)
         undo.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", category=FutureWarning, module=r"(deepspeed|torch)\.")
+        warnings.simplefilter("ignore", FutureWarning)  # between libraries, and nothing that a user can act on
         _LOGGER.setLevel(logging.INFO)
         _LOGGER.propagate = False
         _LOGGER.addHandler(self)

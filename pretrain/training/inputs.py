@@ -65,10 +65,10 @@ class Inputs:
         if experiment.tokenizer.name and self.source.is_trained:
             self._warn_of_foreign_tokenizer()
 
-    def read_data(self) -> Data:
+    def read_data(self, rank: int = 0, num_ranks: int = 1) -> Data:
         objective = self.objective
         tokenizer = CorpusTokenizer(self.tokenizer, self._options, objective.needs_sentences, self._cache)
-        whole = tokenizer.corpus(self._train_files, "data.train")
+        whole = tokenizer.corpus(self._train_files, "data.train", rank, num_ranks)
         if self._eval_files:
             train, held_out = whole, tokenizer.corpus(self._eval_files, "data.eval")
             if shared := {file.resolve() for file in self._train_files} & {f.resolve() for f in self._eval_files}:

@@ -31,7 +31,7 @@ class Origin:
     checkpoint: Checkpoint | None = None
 
     @classmethod
-    def of_new_run(cls, experiment: Experiment, ranks: Ranks | None) -> "Origin":
+    def of_new_run(cls, experiment: Experiment, ranks: Ranks) -> "Origin":
         start, name = experiment.start, experiment.model.name
         if start.checkpoint:
             checkpoint = open_named(start.checkpoint, "start.checkpoint", ranks)

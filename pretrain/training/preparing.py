@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 
+from pretrain import distributed
 from pretrain.config import Experiment
 from pretrain.experiment_files import checked_copy
 from pretrain.training.console import Console
@@ -21,10 +22,12 @@ class Prepared:
 
 
 def prepare(experiment: Experiment) -> Prepared:
-    """Tokenize and index the experiment's data into the cache, where `train` finds it."""
+    """Tokenize and index the experiment's data into the cache, where `train` finds it. Ranks share the work."""
     experiment = checked_copy(experiment)
     validate(experiment)
-    with Console(sys.stderr):
-        origin = Origin.of_new_run(experiment, ranks=None)
-        corpus = Inputs(experiment, origin.model_name, origin.folder).read_data().whole
+    ranks = distributed.join("cpu")
+    with Console(sys.stderr, ranks.is_main):
+        origin = Origin.of_new_run(experiment, ranks)
+        with ranks.together():
+            corpus = Inputs(experiment, origin.model_name, origin.folder).read_data(ranks.rank, ranks.size).whole
     return Prepared(records=corpus.num_documents, tokens=corpus.num_tokens, fingerprint=corpus.fingerprint)

@@ -2,24 +2,13 @@
 
 import torch
 
-from pretrain.config import Experiment
 from pretrain.distributed import Ranks
-from pretrain.engine.settings import EngineSettings
-from pretrain.models.packed import PackedModel
 from pretrain.training.batches import Division
-from pretrain.training.inputs import Data, Inputs
+from pretrain.training.setting_up import Setup
 
 
-def summarise(
-    experiment: Experiment,
-    inputs: Inputs,
-    data: Data,
-    model: PackedModel,
-    weights: str,
-    settings: EngineSettings,
-    division: Division,
-    expected_steps: int,
-) -> str:
+def summarise(setup: Setup, division: Division, expected_steps: int) -> str:
+    experiment, inputs, data, model = setup.experiment, setup.inputs, setup.data, setup.model
     batch, optimizer = experiment.batch, experiment.optimizer
     parameters = sum(parameter.numel() for parameter in model.parameters())
     size = f"{batch.sequences:,} sequences" if batch.sequences else f"{batch.tokens:,} tokens"
@@ -30,7 +19,7 @@ def summarise(
     )
     path = f"packed, {model.kernel} attention" if model.is_packed else "padded: this family cannot be packed"
     rows = {
-        "Model": f"{inputs.source.name}, {parameters / 1e6:,.1f}M parameters, {weights}; {path}",
+        "Model": f"{inputs.source.name}, {parameters / 1e6:,.1f}M parameters, {setup.weights_origin}; {path}",
         "Tokenizer": f"{inputs.tokenizer_origin}, {inputs.vocabulary.size:,} tokens",
         "Data": f"{data.train.num_tokens:,} tokens in {data.train.num_documents:,} documents, "
         f"{data.held_out.num_tokens:,} tokens held out",
@@ -39,7 +28,7 @@ def summarise(
         "Batch": f"{size} a step, {micro}",
         "Steps": f"{'' if experiment.steps else 'about '}{expected_steps:,}; {optimizer.name} at {optimizer.lr:g}, "
         f"schedule {experiment.schedule.name}",
-        "Engine": f"{settings.describe()}; {_hardware(division.ranks)}",
+        "Engine": f"{setup.settings.describe()}; {_hardware(division.ranks)}",
         "Output": str(experiment.output),
     }
     return "\n".join(f"{name:<10} {text}" for name, text in rows.items())

@@ -1,0 +1,180 @@
+"""Files behind fsspec URLs: finding them, and fetching them into the cache once per host."""
+
+import logging
+import os
+import posixpath
+import re
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec
+
+from pretrain.errors import PretrainError, RunFailed, UserError, brief
+from pretrain.storage.atomic import writing
+from pretrain.storage.cache import Cache, digest
+
+Value = TypeVar("Value")
+
+TRANSFERS = 8
+_BLOCK_BYTES = 1 << 23
+_PAUSES = (1, 3, 10, 30)
+_SECONDS_BETWEEN_REPORTS = 10
+_VERSION_FIELDS = ("ETag", "etag", "blob_id", "generation", "LastModified", "Last-Modified", "mtime", "created")
+_CREDENTIALS = "Check the address and the credentials, which come from the environment (for S3, AWS_*)."
+
+log = logging.getLogger(__name__)
+
+
+def is_url(name: object) -> bool:
+    return isinstance(name, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+]*(://|::)", name))
+
+
+def connect(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system, and the path in it."""
+    try:
+        return fsspec.core.url_to_fs(url)
+    except ImportError as error:
+        raise UserError(f"{url}: {brief(error)}", "The extra `all` has the packages for S3 and HTTP.") from error
+    except Exception as error:  # each file system has errors of its own
+        raise UserError(f"Cannot open {url}: {brief(error)}", _CREDENTIALS) from error
+
+
+def retrying(url: str, action: Callable[[], Value], is_first_contact: bool = False) -> Value:
+    """Try again after faults that may pass. A store that never answered is more likely a mistake, so gets less time."""
+    pauses = list(_PAUSES[:1] if is_first_contact else _PAUSES)
+    while True:
+        try:
+            return action()
+        except (PretrainError, FileNotFoundError):
+            raise
+        except PermissionError as error:
+            raise UserError(f"Access to {url} is denied: {brief(error)}", _CREDENTIALS) from error
+        except Exception as error:  # each file system has errors of its own
+            if not pauses:
+                kind = UserError if is_first_contact else RunFailed
+                raise kind(f"Cannot reach {url}: {brief(error)}", _CREDENTIALS) from error
+            log.warning("%s: %s. Trying again in %d s", url, brief(error).rstrip("."), pauses[0])
+            time.sleep(pauses.pop(0))
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    filesystem: fsspec.AbstractFileSystem
+    path: str
+    size: int | None
+    version: str
+    """Changes when the content does, as far as the store tells."""
+
+    @classmethod
+    def of(cls, filesystem: fsspec.AbstractFileSystem, entry: dict[str, Any]) -> "RemoteFile":
+        version = next((str(entry[field]) for field in _VERSION_FIELDS if entry.get(field)), "")
+        return cls(filesystem, entry["name"], entry.get("size"), version)
+
+    @property
+    def url(self) -> str:
+        return self.filesystem.unstrip_protocol(self.path)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path.partition("?")[0] if self.url.startswith("http") else self.path)
+
+    @property
+    def identity(self) -> list[Any]:
+        """A key under which to cache what is made from the file. A signed address changes, but not its file."""
+        return [self.url.partition("?")[0] if self.version else self.url, self.size, self.version]
+
+
+def list_files(url: str, key: str) -> list[RemoteFile]:
+    """The file at a URL, all files below it, or those that its glob matches; by name."""
+    filesystem, path = connect(url)
+
+    def entries() -> list[dict[str, Any]]:
+        filesystem.invalidate_cache()
+        if re.search(r"[*\[]" if url.startswith("http") else r"[*?\[]", path):
+            found = list(filesystem.glob(path, detail=True).values())
+        else:
+            found = [filesystem.info(path)]
+        below = (filesystem.find(e["name"], detail=True).values() if e["type"] == "directory" else [e] for e in found)
+        return [entry for group in below for entry in group if not entry["name"].endswith("/")]
+
+    try:
+        files = {entry["name"]: entry for entry in retrying(url, entries, is_first_contact=True)}
+    except FileNotFoundError:
+        files = {}
+    if not files:
+        raise UserError(f"{key}: {url} matches no file, or is hidden from you.", _CREDENTIALS)
+    return [RemoteFile.of(filesystem, files[name]) for name in sorted(files)]
+
+
+def fetch(file: RemoteFile, cache: Cache) -> Path:
+    """A local copy with the same name. A download that broke off goes on where it stopped."""
+
+    def download(draft: Path) -> None:
+        # The cache's lock is held, and this name outlives a killed process.
+        partial = draft.with_name(f"{digest(file.identity)}.download")
+        download_to(file, partial)
+        draft.mkdir()
+        partial.rename(draft / file.name)
+
+    return cache.get("downloads", file.identity, download) / file.name
+
+
+def fetch_all(files: Sequence[RemoteFile], cache: Cache) -> list[Path]:
+    with ThreadPoolExecutor(TRANSFERS) as pool:
+        return list(pool.map(lambda file: fetch(file, cache), files))
+
+
+def stage(name: str, key: str, cache: Cache) -> str:
+    """The local path of a file or a whole folder at a URL. Any other name comes back as it is."""
+    if not is_url(name):
+        return name
+    files, root = list_files(name, key), connect(name)[1].rstrip("/")
+    copies = fetch_all(files, cache)
+    if [file.path for file in files] == [root]:
+        return str(copies[0])
+
+    def link(draft: Path) -> None:
+        for file, copy in zip(files, copies, strict=True):
+            target = place_below(draft, file.path.removeprefix(f"{root}/"))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.symlink_to(os.path.relpath(copy, target.parent))
+
+    return str(cache.get("folders", [root, [file.identity for file in files]], link))
+
+
+def place_below(folder: Path, relative: str) -> Path:
+    if relative.startswith("/") or ".." in relative.split("/"):
+        raise UserError(f"The remote file {relative} would land outside its folder.", "Rename or remove it.")
+    return folder / relative
+
+
+def download_to(file: RemoteFile, path: Path) -> None:
+    """Append to `path` what it lacks."""
+
+    def attempt() -> None:
+        done = path.stat().st_size if path.exists() and file.size else 0
+        next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        with file.filesystem.open(file.path, "rb", block_size=_BLOCK_BYTES, cache_type="none") as source:
+            done = source.seek(done) if done and source.seekable() else 0
+            with writing(path):
+                target = path.open("ab" if done else "wb")
+            with target:
+                while block := source.read(_BLOCK_BYTES):
+                    with writing(path):
+                        done += target.write(block)
+                        target.flush()
+                    if time.monotonic() > next_report:
+                        log.info("Fetching %s: %s of %s bytes", file.url, f"{done:,}", f"{file.size or 0:,}")
+                        next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        if file.size is not None and done != file.size:
+            raise OSError(f"got {done:,} of {file.size:,} bytes")
+
+    log.info("Fetching %s", file.url)
+    try:
+        retrying(file.url, attempt)
+    except FileNotFoundError:
+        raise UserError(f"{file.url} went away while it was being fetched.", "Run the command again.") from None

@@ -1,0 +1,266 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import pretrain
+from pretrain import RunFailed, UserError
+from pretrain.checkpoints.format import Checkpoint, manifest_for
+from pretrain.data.order import Stream
+from pretrain.storage.cache import digest
+from tests.support.faults import spoiled
+from tests.support.workspace import PIECES, SHAPE, StopAfter, engine_json, make_documents, snapshot, write_jsonl
+
+DROPOUT = {"model__overrides": SHAPE}
+
+
+def assert_same_run(workspace, one, other):
+    for key in ("step", "loss", "lr", "grad_norm", "tokens", "loss_scale", "skipped_steps", "eval_loss"):
+        assert workspace.series(one, key) == workspace.series(other, key), key
+    torch.testing.assert_close(workspace.weights(one), workspace.weights(other), rtol=0, atol=0)
+
+
+SETUPS = {
+    **{f"stage{s}-{p}": {"deepspeed": engine_json(s, p)} for s in range(4) for p in ("fp32", "bf16")},
+    **{
+        f"stage{s}-fp16": {
+            "deepspeed": engine_json(s, fp16={"enabled": True, "initial_scale_power": 18, "loss_scale_window": 3})
+        }
+        for s in range(4)
+    },
+    **{f"stage{s}-offload": {"deepspeed": engine_json(s, "bf16", offload=True)} for s in (1, 2, 3)},
+    **{name: {"optimizer__name": name} for name in ("bertadam", "lamb", "stable_adamw", "adafactor", "muon")},
+    "lamb-stage3": {"optimizer__name": "lamb", "deepspeed": engine_json(3)},
+    "sgd": {"optimizer__name": "sgd", "optimizer__momentum": 0.9},
+    "pairs-over-epochs": {"objective__name": "bert", "steps": None, "epochs": 3, "batch__sequences": 50},
+    "ramp-of-tokens": {
+        "batch__sequences": None,
+        "batch__tokens": 300,
+        "batch__ramp": "1k tokens",
+        "steps": None,
+        "tokens": 2000,
+    },
+    "learnt-tokenizer": {"tokenizer__name": None, "tokenizer__vocab_size": 80},
+    "foreground": {"checkpoint__background": False},
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_stopped_run_goes_on_bit_for_bit(workspace, setup):
+    settings = DROPOUT | {"steps": 9, "eval_every": 4} | SETUPS[setup]
+    workspace.train("whole", **settings)
+    for step in (2, 5):
+        result = workspace.train("stopped", [StopAfter(step)], **settings)
+        assert (result.finished, result.step) == (False, step)
+        assert not (result.output / "model").exists()
+        shutil.rmtree(workspace.folder / "cache")
+    assert workspace.train("stopped", **settings).finished
+    assert_same_run(workspace, "whole", "stopped")
+
+
+def test_resuming_is_a_seek(workspace, monkeypatch):
+    settings = {"steps": 10**9 + 2, "schedule__name": "constant"}
+    workspace.train(callbacks=[StopAfter(1)], **settings)
+    path = (workspace.folder / "run/checkpoints/step-1").rename(workspace.folder / f"run/checkpoints/step-{10**9}")
+    manifest = json.loads((path / "checkpoint.json").read_text())
+    state = Checkpoint(path).state
+    vars(state.progress).update(steps=10**9, examples=8 * 10**9)
+    (path / "checkpoint.json").write_text(json.dumps(manifest_for(state, manifest["files"])))
+    positions, real = [], Stream.at
+    monkeypatch.setattr(Stream, "at", lambda stream, at: positions.append(at) or real(stream, at))
+    assert workspace.train(**settings).step == 10**9 + 2
+    assert positions == list(range(8 * 10**9, 8 * 10**9 + 16))
+
+
+def test_a_finished_run_says_so_and_changes_nothing(workspace, capsys):
+    first = workspace.train(eval_every=3)
+    shutil.rmtree(first.output / "checkpoints")
+    before = snapshot(first.output)
+    assert workspace.train(eval_every=3) == first
+    assert "has finished" in capsys.readouterr().out
+    with pytest.raises(UserError, match="no checkpoint to go on from"):
+        workspace.train(steps=9)
+    assert snapshot(first.output) == before
+
+
+@pytest.mark.parametrize(("schedule", "jumps"), [("linear", True), ("constant", False)])
+def test_raising_steps_continues_and_reports_a_jump_of_the_rate(workspace, capsys, schedule, jumps):
+    workspace.train(schedule__name=schedule)
+    before = workspace.weights()["cls.predictions.bias"].clone()
+    assert workspace.train(schedule__name=schedule, steps=9).finished
+    said = capsys.readouterr().out
+    assert workspace.series(key="step") == list(range(1, 10))
+    assert not torch.equal(workspace.weights()["cls.predictions.bias"], before)
+    assert ("learning rate jumps from 0 to" in said) == jumps
+    assert "steps from 6 to 9" in said
+
+
+def test_a_run_killed_between_its_last_checkpoint_and_the_export_just_exports(workspace):
+    workspace.train("whole")
+    shutil.rmtree(workspace.train().output / "model")
+    assert workspace.train().finished
+    assert_same_run(workspace, "run", "whole")
+
+
+def test_a_decay_branched_off_the_stable_phase_equals_a_run_planned_so(workspace, capsys):
+    wsd = DROPOUT | {"schedule__name": "wsd", "schedule__warmup": 2, "schedule__decay": 4}
+    workspace.train("trunk", **wsd, steps=14, checkpoint__keep_every=5, checkpoint__keep=1)
+    workspace.train("planned", **wsd, steps=9)
+    start = {"start__checkpoint": workspace.folder / "trunk/checkpoints/step-5", "start__restore": "everything"}
+    workspace.train("branch", [StopAfter(7)], **wsd, **start, steps=9)
+    shutil.rmtree(workspace.folder / "trunk")
+    workspace.train("branch", **wsd, **start, steps=9)
+    assert workspace.series("branch") == workspace.series("planned")[5:]
+    torch.testing.assert_close(workspace.weights("branch"), workspace.weights("planned"), rtol=0, atol=0)
+    assert "jumps" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_second_stage_takes_the_weights_and_if_asked_the_optimizer(workspace, stage):
+    first = workspace.train("first").output
+    other = write_jsonl(workspace.folder / "other.jsonl", make_documents(seed=5))
+    second = {"data__train": other, "data__max_length": 40, "tokenizer__name": None, "model__overrides": {}, "steps": 1}
+    second |= {"deepspeed": engine_json(stage), "schedule__name": "constant"}
+    workspace.train("frozen", **second, model__name=None, start__checkpoint=first, optimizer__lr=0)
+    torch.testing.assert_close(workspace.weights("frozen"), workspace.weights("first"), rtol=0, atol=0)
+    workspace.train("fresh", **second, model__name=first / "checkpoints/step-6")
+    workspace.train("warm", **second, model__name=None, start__checkpoint=first, start__restore="optimizer")
+    assert workspace.series("fresh") == workspace.series("warm") == workspace.series("frozen")
+    old, fresh, warm = (
+        Checkpoint(next((workspace.folder / n / "checkpoints").iterdir())) for n in ("first", "fresh", "warm")
+    )
+    assert (fresh.state.updates, warm.state.updates) == (1, 7)
+    key = "exp_avg/cls.predictions.bias", 0, len(PIECES)
+    torch.testing.assert_close(warm.read(*key), 0.9 * old.read(*key) + fresh.read(*key))
+
+
+def test_a_second_stage_may_add_a_head(workspace, capsys):
+    workspace.train("second", start__checkpoint=workspace.train("first").output, objective__name="bert")
+    assert "start at random: bert.pooler.dense.weight" in capsys.readouterr().out
+
+
+def edit_one_word(workspace):
+    workspace.corpus.write_text(workspace.corpus.read_text().replace("ban", "bat", 1))
+
+
+def swap_two_pieces(workspace):
+    workspace.vocabulary.write_text("\n".join([*PIECES[:-2], PIECES[-1], PIECES[-2]]))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (edit_one_word, "the fingerprint of data.train was"),
+        (swap_two_pieces, "the tokenizer's fingerprint was"),
+        ({"model__overrides": SHAPE | {"hidden_size": 32}}, "hidden_size was 16 and is now 32"),
+        ({"model__overrides": SHAPE | {"num_attention_heads": 4}}, "num_attention_heads was 2 and is now 4"),
+        ({"data__max_length": 30}, "data.max_length was 24 and is now 30"),
+        ({"data__holdout": 0.4}, "held out"),
+        ({"seed": 2}, "seed was 1 and is now 2"),
+        ({"objective__name": "bert"}, "objective.name was mlm"),
+        ({"optimizer__name": "lamb"}, "optimizer.name was adamw"),
+    ],
+)
+def test_a_changed_experiment_is_refused_with_the_difference(workspace, change, named):
+    output = workspace.train(callbacks=[StopAfter(2)]).output
+    before = snapshot(output)
+    with pytest.raises(UserError, match=named):
+        workspace.train(**(change if isinstance(change, dict) else change(workspace) or {}))
+    assert snapshot(output) == before
+
+
+def test_the_same_text_in_other_files_is_the_same_data(workspace):
+    workspace.train("whole")
+    workspace.train(callbacks=[StopAfter(2)])
+    (workspace.folder / "b.txt").write_text("\n\n".join(workspace.documents[20:]))
+    files = [str(write_jsonl(workspace.folder / "a.jsonl", workspace.documents[:20])), str(workspace.folder / "b.txt")]
+    workspace.train(data__train=files)
+    assert_same_run(workspace, "run", "whole")
+
+
+def flip_last_bit(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+DAMAGE = {
+    "flipped bit": lambda at: flip_last_bit(next(at.glob("*.safetensors"))),
+    "truncated": lambda at: next(at.glob("*.safetensors")).write_bytes(b"0123"),
+    "missing file": lambda at: (at / "tokenizer.json").unlink(),
+    "missing manifest": lambda at: (at / "checkpoint.json").unlink(),
+    "altered manifest": lambda at: (at / "checkpoint.json").write_text(
+        (at / "checkpoint.json").read_text().replace('"examples": 32', '"examples": 33')
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(workspace, capsys, damage):
+    workspace.train("whole", **DROPOUT)
+    output = workspace.train(callbacks=[StopAfter(4)], checkpoint__every=2, **DROPOUT).output
+    DAMAGE[damage](output / "checkpoints/step-4")
+    with (output / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 1')
+    workspace.train(checkpoint__every=2, **DROPOUT)
+    assert "step-4 is damaged" in capsys.readouterr().out
+    assert workspace.checkpoints() == ["damaged-step-4", "step-2", "step-4", "step-6"]
+    assert_same_run(workspace, "run", "whole")
+
+
+def test_a_run_without_a_whole_checkpoint_is_not_silently_begun_again(workspace):
+    output = workspace.train(callbacks=[StopAfter(2)]).output
+    DAMAGE["flipped bit"](output / "checkpoints/step-2")
+    before = snapshot(output)
+    with pytest.raises(UserError, match="No checkpoint is whole"):
+        workspace.train()
+    assert snapshot(output) == before
+
+
+def test_a_checkpoint_from_a_newer_release_is_not_taken_for_a_damaged_one(workspace):
+    path = workspace.train(callbacks=[StopAfter(2)], checkpoint__every=1).output / "checkpoints/step-2/checkpoint.json"
+    path.write_text(json.dumps({"format": 2, "checksum": digest({"format": 2})}))
+    with pytest.raises(UserError, match="Upgrade"):
+        workspace.train()
+
+
+def test_the_newest_every_nth_and_the_best_are_kept(workspace):
+    # At this rate the held-out loss goes up and down.
+    settings = {"steps": 14, "eval_every": 1, "optimizer__lr": 0.2, "schedule__name": "constant"}
+    settings |= {
+        "checkpoint__every": 3,
+        "checkpoint__keep": 1,
+        "checkpoint__keep_every": 5,
+        "checkpoint__keep_best": True,
+    }
+    workspace.train(callbacks=[StopAfter(7)], **settings)
+    workspace.train(**settings)
+    best = min(workspace.lines(having="eval_loss"), key=lambda line: line["eval_loss"])["step"]
+    assert best not in (5, 10, 14)
+    assert workspace.checkpoints() == sorted(f"step-{step}" for step in (5, 10, 14, best))
+
+
+def test_checkpoints_can_be_timed_and_hold_only_safetensors_and_json(workspace):
+    saved = []
+    callback = pretrain.Callback()
+    callback.on_checkpoint = lambda path: saved.append((path.name, {file.suffix for file in path.iterdir()}))
+    workspace.train(callbacks=[callback], steps=3, checkpoint__every="0.000001 seconds", checkpoint__keep=9)
+    assert saved == [(f"step-{step}", {".json", ".safetensors"}) for step in range(4)]
+
+
+def test_a_spike_rolls_back_and_skips_its_data(workspace):
+    settings = {"steps": 30, "guard__spike": 2.0, "checkpoint__every": 11}
+    with spoiled("spike", positions=[24 * 8]):
+        workspace.train(**settings)
+        workspace.train("stopped", [StopAfter(24)], **settings)
+        workspace.train("stopped", **settings)
+    assert workspace.series(key="step") == list(range(1, 31))
+    assert max(workspace.series()) < 5
+    assert Checkpoint(workspace.folder / "run/checkpoints/step-30").state.progress.examples == (30 + 3) * 8
+    assert "Back to step 22" in (workspace.folder / "run/train.log").read_text()
+    assert workspace.series("stopped")[:22] == workspace.series()[:22]
+
+
+def test_a_spike_that_other_data_does_not_cure_stops_the_run(workspace):
+    with spoiled("spike", steps=[22]), pytest.raises(RunFailed, match="after 2 rollbacks"):
+        workspace.train(steps=30, guard__spike=2.0, guard__max_rollbacks=2, checkpoint__every=21)

@@ -1,0 +1,27 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs a worker on each core
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.workspace import Workspace
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_workspace(tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("module"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not os.environ.get("PRETRAIN_SHARED"):
+        pytest.skip("PRETRAIN_SHARED does not name the folder of real corpora and samples")
+    return Path(os.environ["PRETRAIN_SHARED"]).absolute()

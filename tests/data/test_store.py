@@ -1,0 +1,148 @@
+import json
+import random
+
+import numpy as np
+import pytest
+import transformers
+
+import pretrain
+from pretrain import UserError
+from pretrain.data import tokenizing
+from pretrain.data.corpus import Corpus
+from pretrain.data.holdout import hold_out
+from pretrain.data.order import Permutation, Stream
+from pretrain.data.store import TOKENS, Shard, ShardWriter
+from pretrain.data.tokenizer import load_tokenizer
+from pretrain.training.inputs import Inputs
+from tests.support.corpora import documents_of, numbered_corpus
+from tests.support.processes import Job
+from tests.support.workspace import PIECES, SPECIAL, write_jsonl
+
+
+def stored(workspace, **settings):
+    return Inputs(workspace.experiment(**settings), "bert-tiny").read_data().whole
+
+
+@pytest.mark.parametrize("objective", ["mlm", "bert"])
+def test_the_store_holds_what_the_stock_tokenizer_gives(workspace, monkeypatch, objective):
+    monkeypatch.setattr(tokenizing, "_BATCH_PASSAGES", 7)
+    write_jsonl(workspace.corpus, ["", *workspace.documents[:30], "\u200b", *workspace.documents[30:], " "])
+    expected = transformers.BertTokenizer(str(workspace.vocabulary))(workspace.documents, add_special_tokens=False)
+    corpus = stored(workspace, objective__name=objective)
+    assert documents_of(corpus) == expected["input_ids"]
+    if objective == "bert":
+        for index in range(corpus.num_documents):
+            begin, end = corpus.document(index)
+            stops = begin + 1 + np.flatnonzero(corpus.tokens(begin, end) == PIECES.index("."))
+            assert corpus.sentence_breaks(begin, end) == stops[:-1].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+def test_a_real_book_is_stored_as_a_hub_tokenizer_encodes_it(workspace, shared, name):
+    book = shared / "data/en_books/adam-smith_the-wealth-of-nations.jsonl"
+    texts = [json.loads(line)["text"] for line in book.read_text().splitlines()]
+    assert max(map(len, texts)) > 1 << 17
+    expected = transformers.AutoTokenizer.from_pretrained(name)(texts, add_special_tokens=False)["input_ids"]
+    assert documents_of(stored(workspace, data__train=book, tokenizer__name=name)) == expected
+
+
+def test_text_that_looks_like_a_special_token_stays_text(workspace):
+    corpus = stored(workspace, data__train=write_jsonl(workspace.folder / "a.jsonl", ["ban [MASK] [SEP]"]))
+    assert [PIECES[token] for token in documents_of(corpus)[0]] == ["ban", *["[UNK]"] * 6]
+
+
+def test_only_new_text_or_a_new_tokenizer_is_tokenized(workspace, monkeypatch):
+    read, real = [], tokenizing.read_passages
+    monkeypatch.setattr(
+        tokenizing, "read_passages", lambda file, options: read.append(file.name) or real(file, options)
+    )
+    stored(workspace)
+    moved = workspace.corpus.rename(workspace.folder / "moved.jsonl")
+    stored(workspace, data__train=[str(moved), str(write_jsonl(workspace.folder / "new.jsonl", ["ban"]))])
+    stored(workspace, data__train=moved, tokenizer__lowercase=False)
+    assert read == ["corpus.jsonl", "new.jsonl", "moved.jsonl"]
+
+
+def test_the_fingerprint_is_of_tokens_and_boundaries_alone(workspace):
+    def fingerprint(*files):
+        paths = [str(write_jsonl(workspace.folder / f"{number}.jsonl", texts)) for number, texts in enumerate(files)]
+        return pretrain.prepare(workspace.experiment(data__train=paths)).fingerprint
+
+    same = fingerprint(["ban bat", "den", "kit"])
+    assert fingerprint(["BAN  bat"], ["den", "kit"]) == same
+    assert len({same, fingerprint(["ban", "bat den", "kit"]), fingerprint(["den", "ban bat", "kit"])}) == 3
+
+
+@pytest.mark.slow
+def test_runs_that_start_together_share_one_cache(workspace):
+    flags = workspace.flags(tokenizer__name=None, tokenizer__vocab_size=90)
+    jobs = [Job(workspace.folder, ["prepare", "--json", *flags]) for _ in range(4)]
+    assert [job.statuses() for job in jobs] == [[0]] * 4
+    assert len({job.output.splitlines()[-1] for job in jobs}) == 1
+    assert sum(job.output.count("Tokenizing") for job in jobs) == sum(job.output.count("Learning") for job in jobs) == 1
+
+
+def test_a_learnt_vocabulary_is_the_same_every_time_and_covers_the_text(workspace):
+    corpus = write_jsonl(workspace.folder / "a.jsonl", [*workspace.documents, "Žluťoučký kůň, 中文"])
+    settings = {"tokenizer__name": None, "tokenizer__vocab_size": 100, "data__train": corpus}
+    learnt = [
+        Inputs(workspace.experiment(**settings, data__cache=workspace.folder / f"cache{n}"), "bert-tiny").tokenizer
+        for n in range(4)
+    ]
+    assert all(tokenizer.get_vocab() == learnt[0].get_vocab() for tokenizer in learnt)
+    assert len(learnt[0]) == 100
+    assert learnt[0].decode(learnt[0]("Žluťoučký ban 中")["input_ids"]) == "[CLS] Žluťoučký ban 中 [SEP]"
+
+
+@pytest.mark.parametrize(("pieces", "expected"), [(["a", "<S>"], ["a", "a"]), (["a", "A"], ["A", "a"])])
+def test_a_vocabulary_without_capitals_lowercases(tmp_path, pieces, expected):
+    (tmp_path / "vocab.txt").write_text("\r\n".join(SPECIAL + pieces), encoding="utf-8-sig")
+    assert load_tokenizer(str(tmp_path / "vocab.txt")).tokenize("A a") == expected
+    assert load_tokenizer(str(tmp_path)).tokenize("A a") == expected
+
+
+def test_a_shard_holds_named_columns(tmp_path):
+    with ShardWriter(tmp_path / "shard", {TOKENS: np.uint32, "weights": np.float32}) as writer:
+        writer.extend(TOKENS, [1, 2, 70_000], [2])
+        writer.extend(TOKENS, [4], [1])
+        writer.extend("weights", [0.5], [0, 1])
+    shard = Shard(tmp_path / "shard")
+    assert [shard.record(index).tolist() for index in range(2)] == [[1, 2], [70_000, 4]]
+    assert [shard.record(index, "weights").tolist() for index in range(2)] == [[], [0.5]]
+    shard.path.write_bytes(shard.path.read_bytes()[:-3])
+    with pytest.raises(UserError, match="not a whole shard"):
+        Shard(shard.path)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_holding_out_divides_the_tokens_exactly(tmp_path, seed):
+    draws = random.Random(seed)
+    lengths = [draws.choice([1, 5, 40, 3000]) for _ in range(draws.choice([1, 2, 50]))]
+    corpus = numbered_corpus(tmp_path, lengths, shards=draws.randint(1, len(lengths)))
+    train, held = map(documents_of, hold_out(corpus, 0.05))
+    assert sorted(token for document in train + held for token in document) == [
+        t for d in documents_of(corpus) for t in d
+    ]
+    assert corpus.num_tokens // 41 <= sum(map(len, held)) <= corpus.num_tokens // 10
+    assert sum(document not in documents_of(corpus) for document in held) <= 1
+    assert documents_of(hold_out(corpus, 0)[0]) == documents_of(corpus)
+
+
+def test_a_corpus_may_have_more_shards_than_a_process_has_files(tmp_path):
+    numbered_corpus(tmp_path, [3])
+    assert len(documents_of(Corpus.of([Shard(tmp_path / "0") for _ in range(1500)]))) == 1500
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
+def test_each_epoch_sees_each_example_once(size):
+    epochs = [[Stream(size, 1).at(epoch * size + offset) for offset in range(size)] for epoch in range(2)]
+    assert [sorted(seen) for seen in epochs] == [[(index, epoch) for index in range(size)] for epoch in range(2)]
+    assert size < 16 or [index for index, _ in epochs[0]] != [index for index, _ in epochs[1]]
+
+
+def test_the_shuffle_is_global_at_any_size():
+    order = Permutation(10**15, "seed")
+    places = np.array([order[index] for index in range(4000)]) / 10**15
+    assert np.histogram(places, 10, (0, 1))[0] == pytest.approx(400, abs=70)
+    assert abs(np.corrcoef(places[:-1], places[1:])[0, 1]) < 0.05

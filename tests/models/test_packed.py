@@ -1,0 +1,136 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from pretrain.config import ObjectiveConfig
+from pretrain.data.tokenizer import Vocabulary, wordpiece
+from pretrain.models.batch import Example, PackedBatch, Targets
+from pretrain.models.building import ModelSource, build_model
+from pretrain.models.packed import PackedModel
+from pretrain.objectives import OBJECTIVES
+from pretrain.objectives.scoring import Scorer
+from tests.support.reference import padded
+from tests.support.workspace import NO_DROPOUT, PIECES, SHAPE
+
+VOCABULARY = Vocabulary.of(wordpiece(PIECES, True, None))
+# Large first weights, so that attention is far from uniform and a wrong mask or position shows.
+FIELDS = SHAPE | {"initializer_range": 0.3, "max_position_embeddings": 64}
+FAMILIES = {
+    "bert": NO_DROPOUT,
+    "roberta": NO_DROPOUT,
+    "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2},
+    "megatron-bert": NO_DROPOUT,
+    "deberta-v2": NO_DROPOUT,
+}
+
+
+def make_examples(lengths=(40, 17, 17, 9, 3), pairs=False):
+    draws, examples = np.random.default_rng(0), []
+    for length in lengths:
+        positions = np.sort(draws.choice(length, max(1, length // 4), replace=False))
+        targets = {"mlm": Targets(positions, draws.integers(5, len(PIECES), len(positions)))}
+        targets |= {"nsp": Targets(np.array([0]), draws.integers(0, 2, 1))} if pairs else {}
+        examples.append(Example(draws.integers(5, len(PIECES), length), targets, length // 2 if pairs else None))
+    return examples
+
+
+def make_scorer(family, objective="mlm", kernel="sdpa", **fields):
+    config = ModelSource(family, {"model_type": family} | FIELDS | FAMILIES[family] | fields).config({}, VOCABULARY)
+    stock = build_model(OBJECTIVES[objective].model_class(config), config, seed=0)
+    untouched = copy.deepcopy(stock)
+    scorer = Scorer(PackedModel(stock, VOCABULARY, kernel), OBJECTIVES[objective](ObjectiveConfig(), VOCABULARY, 64))
+    return scorer, untouched
+
+
+def mean_loss(scorer, examples):
+    batch = PackedBatch.of(examples, scorer.objective.terms)
+    losses, _ = scorer(batch, False)
+    return sum(loss / len(targets.labels) for loss, targets in zip(losses, batch.targets.values(), strict=True))
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "plain"])
+@pytest.mark.parametrize(
+    ("family", "objective"), [*((family, "mlm") for family in FAMILIES), ("bert", "bert"), ("megatron-bert", "bert")]
+)
+def test_loss_and_gradients_equal_the_stock_model_on_padded_rows(family, objective, kernel):
+    scorer, stock = make_scorer(family, objective, kernel)
+    examples = make_examples(pairs=objective == "bert")
+    ours, theirs = mean_loss(scorer, examples), stock(**padded(examples, VOCABULARY.pad_id)).loss
+    (ours + theirs).backward()
+    assert scorer.model.is_packed == (family in ("bert", "roberta", "modernbert"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (scorer.model.stock, stock)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_changing_one_sequence_changes_no_other(family):
+    model = make_scorer(family)[0].model
+    first, second = make_examples((12, 7))
+    changed = Example(first.input_ids[::-1].copy())
+    before, after = (model(PackedBatch.of([e, second], ()), torch.arange(19)).logits[0] for e in (first, changed))
+    assert torch.equal(before[12:], after[12:])
+    assert not torch.allclose(before[:12], after[:12])
+
+
+def test_no_layer_sees_padding_and_the_head_sees_labelled_positions_only():
+    scorer, _ = make_scorer("bert")
+    stock, shapes = scorer.model.stock, []
+    for module in (stock.bert.encoder.layer[0].intermediate, stock.get_output_embeddings()):
+        module.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
+    mean_loss(scorer, make_examples((40, 8)))
+    assert shapes == [(1, 48), (1, 12)]
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_filler_gives_zero_loss_and_a_zero_gradient_to_every_parameter(objective):
+    scorer, _ = make_scorer("bert", objective)
+    losses, _ = scorer(PackedBatch.of([scorer.objective.filler()], scorer.objective.terms), True)
+    losses.sum().backward()
+    assert not losses.any()
+    assert not any(parameter.grad.any() for parameter in scorer.parameters())
+
+
+@pytest.mark.parametrize("field", NO_DROPOUT)
+def test_dropout_acts_in_training_only(field):
+    scorer, _ = make_scorer("bert", **{field: 0.3})
+    assert mean_loss(scorer, make_examples()) != mean_loss(scorer, make_examples())
+    scorer.eval()
+    assert mean_loss(scorer, make_examples()) == mean_loss(scorer, make_examples())
+
+
+def test_activation_checkpointing_repeats_the_same_dropout():
+    gradients = []
+    for recompute in (False, True):
+        scorer, _ = make_scorer("bert", **dict.fromkeys(NO_DROPOUT, 0.3))
+        if recompute:
+            scorer.model.stock.gradient_checkpointing_enable({"use_reentrant": False})
+        torch.manual_seed(1)
+        mean_loss(scorer, make_examples()).backward()
+        gradients.append([parameter.grad for parameter in scorer.parameters()])
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("preset", "millions"),
+    # As published for Google's vocabulary without the pooler, and for ModernBERT's.
+    [
+        ("bert-tiny", 4.4),
+        ("bert-mini", 11.2),
+        ("bert-small", 28.8),
+        ("bert-medium", 41.4),
+        ("bert-6l", 67.0),
+        ("bert-base", 109.5),
+        ("bert-large", 335.2),
+        ("modernbert-base", 149.7),
+    ],
+)
+def test_presets_have_the_published_sizes(preset, millions):
+    config = ModelSource.find(preset).config({}, None)
+    with torch.device("meta"):
+        model = transformers.AutoModelForMaskedLM.from_config(config)
+    assert round(model.num_parameters() / 1e6, 1) == millions
+    assert config.max_position_embeddings >= 512

@@ -1,0 +1,27 @@
+"""Makes chosen steps go wrong, as bad data or a faulty device would."""
+
+import math
+from contextlib import contextmanager
+from unittest import mock
+
+from pretrain.objectives.base import Objective
+from pretrain.training.loop import Loop
+
+
+@contextmanager
+def spoiled(kind, steps=(), positions=(), rank=0):
+    """Spoils the given steps, and those whose examples start at the given positions, on one rank."""
+    real_step, real_loss, now = Loop._step, Objective.summed_loss, {"spoil": False}
+
+    def step(loop, batch, *arguments):
+        now["spoil"] = loop.ranks.rank == rank and (batch.after.steps in steps or batch.before.examples in positions)
+        return real_step(loop, batch, *arguments)
+
+    def summed_loss(objective, term, logits, labels):
+        if now["spoil"] and kind == "gradient":
+            logits.register_hook(lambda gradient: gradient * math.nan)
+        loss = real_loss(objective, term, logits, labels)
+        return {"loss": loss + math.inf, "spike": loss * 10, "gradient": loss}[kind] if now["spoil"] else loss
+
+    with mock.patch.object(Loop, "_step", step), mock.patch.object(Objective, "summed_loss", summed_loss):
+        yield

@@ -1,0 +1,117 @@
+"""The plain way: a stock model on padded batches, its own loss, and optimizers written from their papers.
+
+Only the examples and the first weights are taken from the package.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import transformers
+
+from pretrain.data.order import Stream
+from pretrain.models.building import build_model
+from pretrain.training.inputs import Inputs
+
+
+def padded(examples, pad_id):
+    shape = len(examples), max(len(example.input_ids) for example in examples)
+    batch = {
+        "input_ids": torch.full(shape, pad_id),
+        "attention_mask": torch.zeros(shape, dtype=torch.long),
+        "labels": torch.full(shape, -100),
+    }
+    for row, example in enumerate(examples):
+        batch["input_ids"][row, : len(example.input_ids)] = torch.tensor(example.input_ids)
+        batch["attention_mask"][row, : len(example.input_ids)] = 1
+        batch["labels"][row, example.targets["mlm"].positions] = torch.tensor(example.targets["mlm"].labels)
+    if "nsp" in examples[0].targets:
+        batch["next_sentence_label"] = torch.tensor([example.targets["nsp"].labels[0] for example in examples])
+        second = torch.tensor([example.second_segment for example in examples])
+        batch["token_type_ids"] = (torch.arange(shape[1]) >= second[:, None]) * batch["attention_mask"]
+    return batch
+
+
+class FromThePaper(torch.optim.Optimizer):
+    def __init__(self, groups, name, lr):
+        super().__init__(groups, {"lr": lr})
+        self.name, self.t = name, 0
+
+    @torch.no_grad()
+    def step(self):
+        self.t += 1
+        for group in self.param_groups:
+            for p in group["params"]:
+                state, g, lr = self.state[p], p.grad, group["lr"]
+                m = state["m"] = 0.9 * state.get("m", 0) + 0.1 * g
+                v = state["v"] = 0.999 * state.get("v", 0) + 0.001 * g**2
+                if self.name != "bertadam":
+                    m, v = m / (1 - 0.9**self.t), v / (1 - 0.999**self.t)
+                update = m / (v.sqrt() + 1e-6) + group["weight_decay"] * p
+                if self.name == "lamb" and p.dim() > 1:
+                    lr *= p.norm() / update.norm()
+                if self.name == "stable_adamw":
+                    lr /= max(1, math.sqrt((g**2 / v.clamp(min=1e-12)).mean()))
+                p -= lr * update
+
+
+def optimizers(model, name, lr, decay):
+    named = dict(model.named_parameters())
+    hidden = [n for n in named if name == "muon" and named[n].dim() == 2 and ".encoder." in n]
+    plain = [n for n in named if "bias" in n or "norm" in n.lower()]
+    groups = [
+        {"params": [named[n] for n in named if n not in hidden + plain], "weight_decay": decay},
+        {"params": [named[n] for n in plain], "weight_decay": 0.0},
+    ]
+    if name == "muon":
+        muon = torch.optim.Muon([named[n] for n in hidden], lr, decay, adjust_lr_fn="match_rms_adamw")
+        return [muon, torch.optim.AdamW(groups, lr, eps=1e-6)]
+    if name in ("adamw", "adam"):
+        return [(torch.optim.AdamW if name == "adamw" else torch.optim.Adam)(groups, lr, eps=1e-6)]
+    if name == "sgd":
+        return [torch.optim.SGD(groups, lr)]
+    if name == "adafactor":
+        return [transformers.Adafactor(groups, lr, scale_parameter=False, relative_step=False)]
+    return [FromThePaper(groups, name, lr)]
+
+
+@dataclass
+class Trained:
+    losses: list
+    grad_norms: list
+    rates: list
+    first: dict
+    weights: dict
+
+    def error_of(self, weights):
+        """How far other weights are from these, as a share of the way that training moved them."""
+        assert weights.keys() == self.weights.keys()
+        missed = sum((weights[name] - self.weights[name]).square().sum() for name in weights)
+        moved = sum((self.first[name] - self.weights[name]).square().sum() for name in weights)
+        return math.sqrt(missed / moved)
+
+
+def train_plainly(experiment, warmup=0, clipping=1.0, skip=()):
+    inputs = Inputs(experiment, experiment.model.name)
+    examples = inputs.read_data().train_examples
+    stream, size = Stream(len(examples), experiment.seed), experiment.batch.sequences
+    model = build_model(inputs.model_class, inputs.config, experiment.seed)
+    decay = 0.01 if experiment.optimizer.weight_decay is None else experiment.optimizer.weight_decay
+    steppers = optimizers(model, experiment.optimizer.name or "adamw", experiment.optimizer.lr, decay)
+    schedules = [transformers.get_linear_schedule_with_warmup(o, warmup, experiment.steps) for o in steppers]
+    named = dict(model.named_parameters())
+    trained = Trained([], [], [], {name: p.detach().clone() for name, p in named.items()}, {})
+    for step in range(experiment.steps):
+        batch = [examples.build(*stream.at(position)) for position in range(step * size, (step + 1) * size)]
+        loss = model(**padded(batch, inputs.vocabulary.pad_id)).loss
+        loss.backward()
+        trained.losses.append(loss.item())
+        trained.grad_norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clipping or math.inf).item())
+        trained.rates.append(schedules[0].get_last_lr()[0])
+        for stepper, schedule in zip(steppers, schedules, strict=True):
+            if step + 1 not in skip:
+                stepper.step()
+            schedule.step()
+        model.zero_grad()
+    trained.weights = {name: p.detach() for name, p in named.items()}
+    return trained
