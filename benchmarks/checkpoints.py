@@ -34,9 +34,9 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
                 figures["pause"] = time.perf_counter() - self.save_began
             return self.save_began is not None
 
-        def on_checkpoint(self, path: Path) -> None:
+        def on_checkpoint(self, location: str) -> None:
             figures["write"] = time.perf_counter() - (self.save_began or began)
-            figures["GiB"] = sum(file.stat().st_size for file in path.iterdir()) / 2**30
+            figures["GiB"] = sum(file.stat().st_size for file in Path(location).iterdir()) / 2**30
 
     experiment = pretrain.Experiment(output=options.worker, steps=1000, log_every=1, eval_every=0)
     experiment.model.name, experiment.tokenizer.name = options.model, TOKENIZER

@@ -7,6 +7,11 @@ from typing import TypeVar
 
 Row = TypeVar("Row")
 
+INTERRUPTED = 75
+"""The exit status of a run that stopped early and can go on: EX_TEMPFAIL."""
+LOST_CONTACT = "Lost contact with another rank"
+"""Begins the message of a rank that only ended because another did."""
+
 
 class PretrainError(Exception):
     """A failure whose cause is known, with what to do about it."""

@@ -30,6 +30,11 @@ def dump_experiment(experiment: Experiment) -> str:
     return experiment_parser("pretrain").dump(_as_namespace(experiment), skip_unset=False)
 
 
+def experiment_from_text(text: str) -> Experiment:
+    """The inverse of `dump_experiment`."""
+    return _as_dataclass(Experiment, experiment_parser("pretrain").parse_string(text))
+
+
 def checked_copy(experiment: Experiment) -> Experiment:
     """A copy whose types are checked as a file's are, for experiments that a program made."""
     parser = experiment_parser("pretrain")
@@ -51,7 +56,7 @@ def experiment_parser(program: str, description: str | None = None) -> ArgumentP
 def parse(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Experiment, Namespace]:
     """The experiment, and everything parsed, for a command's own flags."""
     words: list[str] = []
-    overrides: list[str] = []
+    overrides: dict[str, Any] = {}
     remaining = iter(arguments)
     for word in remaining:
         flag, equals, value = word.partition("=")
@@ -60,11 +65,10 @@ def parse(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Experiment,
             continue
         value = value if equals else next(remaining, "")
         words += [flag, _read_checked(parser, value) if flag == "--config" else value]
-        # jsonargparse replaces a dictionary whole, where layers should add to it. So each entry is given again.
+        # jsonargparse replaces a dictionary whole, where layers should add to it. So the sum is given again.
         with suppress(ArgumentError):
-            layer = parser.parse_args(words[-2:]).model.overrides or {}
-            overrides += [f"{_OVERRIDES}.{name}={json.dumps(entry)}" for name, entry in layer.items()]
-        words += overrides
+            overrides |= parser.parse_args(words[-2:]).model.overrides or {}
+        words += [_OVERRIDES, json.dumps(overrides)]
     try:
         parsed = parser.parse_args(words)
     except ArgumentError as error:

@@ -3,18 +3,22 @@
 deepspeed --hostfile hosts pretrain/main.py --config run.yaml
 """
 
+import io
 import os
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 if __name__ == "__main__" and Path(sys.path[0]).resolve() == Path(__file__).resolve().parent:
     sys.path[0] = str(Path(__file__).resolve().parents[1])  # else our modules would hide others of their names
 
-from pretrain.commands import INTERRUPTED, dispatch
-from pretrain.errors import PretrainError
+from pretrain.cluster.notes import is_supervised, note_end, note_start
+from pretrain.commands import dispatch
+from pretrain.errors import INTERRUPTED, PretrainError
 
 _SECONDS_FOR_FIRST_RANK = 5
 
@@ -24,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         return dispatch([word for word in arguments if not word.startswith(("--local_rank=", "--local-rank="))])
     except PretrainError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
+        if os.environ.get("LOCAL_RANK", "0") != "0" and not is_supervised():
             # The first rank mostly has the same to say, and a launcher ends all ranks as soon as one fails.
             try:
                 time.sleep(_SECONDS_FOR_FIRST_RANK)
@@ -42,9 +46,22 @@ def run() -> None:
     stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
     for number in stop_signals:
         signal.signal(number, signal.default_int_handler)
-    status = main(sys.argv[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack the letters of a path
+    note_start()
+    status = 1
+    try:
+        status = main(sys.argv[1:])
+    except Exception:  # noqa: BLE001
+        traceback.print_exc()
     for number in stop_signals:
         signal.signal(number, signal.SIG_IGN)  # a late one must not change the status
+    note_end(status)
+    if status and "torch" in sys.modules:
+        # An orderly exit would wait for threads and groups whose other ranks may be gone.
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
     if distributed := sys.modules.get("pretrain.distributed"):
         distributed.leave()
     sys.exit(status)

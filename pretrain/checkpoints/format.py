@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,29 +60,41 @@ def describe_file(path: Path) -> dict[str, Any]:
     return {"bytes": path.stat().st_size, "sha256": file_digest(path)}
 
 
+def read_manifest(content: bytes, name: str) -> dict[str, Any]:
+    try:
+        manifest = json.loads(content)
+        is_whole = manifest.pop("checksum") == digest(manifest)
+    except (ValueError, KeyError, AttributeError, TypeError):
+        is_whole = False
+    if not is_whole:
+        raise _damaged(name, f"{MANIFEST} is missing or altered")
+    if manifest["format"] > FORMAT:
+        raise UserError(f"{name} has format {manifest['format']}, from a newer pretrain.", "Upgrade pretrain.")
+    return manifest
+
+
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        """`name` is what the user calls it, if `path` is a local copy."""
+        self.path, self.name = path, name or str(path)
         try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
-            is_whole = manifest.pop("checksum") == digest(manifest)
-        except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
-            is_whole = False
+            content = (path / MANIFEST).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            content = b""
         except OSError as error:
             raise self._unreadable(MANIFEST, error) from error
-        if not is_whole:
-            raise self._damaged(f"{MANIFEST} is missing or altered")
-        if manifest["format"] > FORMAT:
-            raise UserError(f"{path} has format {manifest['format']}, from a newer pretrain.", "Upgrade pretrain.")
+        manifest = read_manifest(content, self.name)
         self.state = RunState.from_json(manifest["state"])
         self._files: dict[str, dict[str, Any]] = manifest["files"]
 
     @classmethod
-    def open_verified(cls, path: Path, ranks: Ranks) -> "Checkpoint":
-        """Check every file against its checksum. The ranks share that work."""
+    def open_verified(cls, path: Path, ranks: Ranks, name: str | None = None) -> "Checkpoint":
+        """Check every file against its checksum. The ranks that read the same copy share that work."""
         with ranks.together():
-            checkpoint = cls(path)
-            checkpoint._verify(slice(ranks.rank, None, ranks.size))
+            checkpoint = cls(path, name)
+            is_copy = checkpoint.name != str(path)
+            sharing = [r for r, host in enumerate(ranks.hosts) if host == ranks.hosts[ranks.rank] or not is_copy]
+            checkpoint._verify(slice(sharing.index(ranks.rank), None, len(sharing)))
         return checkpoint
 
     @functools.cached_property
@@ -93,7 +107,7 @@ class Checkpoint:
         for file, first, length in self._index[key]["parts"]:
             low, high = max(start, first), min(start + count, first + length)
             if low < high:
-                with safe_open(self.path / file, "pt") as tensors:
+                with self._still_there(), safe_open(self.path / file, "pt") as tensors:
                     parts.append(tensors.get_slice(key)[low - first : high - first])
         values = parts[0] if len(parts) == 1 else torch.cat(parts)
         assert len(values) == count, f"{key} has a gap"
@@ -101,23 +115,35 @@ class Checkpoint:
 
     @functools.cached_property
     def _index(self) -> dict[str, Any]:
-        return json.loads((self.path / INDEX).read_bytes())
+        with self._still_there():
+            return json.loads((self.path / INDEX).read_bytes())
+
+    @contextmanager
+    def _still_there(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise UserError(
+                f"{self.name} was removed while it was being read.",
+                "A run removes its old checkpoints: start from a copy, or set checkpoint.keep_every there.",
+            ) from None
 
     def _verify(self, share: slice) -> None:
         for name, expected in sorted(self._files.items())[share]:
             try:
                 found = describe_file(self.path / name)
             except FileNotFoundError:
-                raise self._damaged(f"{name} is missing") from None
+                raise _damaged(self.name, f"{name} is missing") from None
             except OSError as error:
                 raise self._unreadable(name, error) from error
             if found["bytes"] != expected["bytes"]:
-                raise self._damaged(f"{name} has {found['bytes']:,} bytes instead of {expected['bytes']:,}")
+                raise _damaged(self.name, f"{name} has {found['bytes']:,} bytes instead of {expected['bytes']:,}")
             if found != expected:
-                raise self._damaged(f"{name} does not match its checksum")
-
-    def _damaged(self, cause: str) -> DamagedCheckpoint:
-        return DamagedCheckpoint(f"{self.path} is damaged: {cause}.", "Restore it from a copy, or use another one.")
+                raise _damaged(self.name, f"{name} does not match its checksum")
 
     def _unreadable(self, name: str, error: OSError) -> UserError:
         return UserError(f"Cannot read {self.path / name}: {error.strerror}.", "Check the disk and the permissions.")
+
+
+def _damaged(name: str, cause: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"{name} is damaged: {cause}.", "Restore it from a copy, or use another one.")

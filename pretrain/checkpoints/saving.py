@@ -1,8 +1,9 @@
-"""Writing a checkpoint. Each rank writes its own slices into a hidden folder, which one rename then publishes."""
+"""Writing a checkpoint. Each rank writes its own slices into a draft, which the main rank then commits."""
 
 import json
 import logging
 import shutil
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +19,7 @@ from pretrain.config import CheckpointConfig
 from pretrain.distributed import Ranks
 from pretrain.engine.hardware import spare_host_memory
 from pretrain.engine.state import Slice
-from pretrain.storage.atomic import publish, sync, unfinished_name, writing
+from pretrain.storage.atomic import sync, writing
 
 _FILE_BYTES = 1 << 29
 
@@ -31,13 +32,13 @@ class Saver:
         self._history, self._config, self._extras = history, config, extras
         self._ranks = ranks.for_background()
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._pending: Future[Path] | None = None
+        self._pending: Future[str] | None = None
 
     @property
     def is_writing(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
-    def begin(self, slices: Iterable[Slice], state: RunState) -> None:
+    def begin(self, slices: Iterable[Slice], state: RunState, prunes: bool) -> None:
         """Returns when the tensors may change again. All ranks call it, after `finish`."""
         assert self._pending is None
         files: Iterable[list[Slice]] = list(_in_files(slices))
@@ -46,11 +47,13 @@ class Saver:
         if in_background is None:
             in_background = 2 * size < spare_host_memory(self._ranks.local_size)
         files = ([replace(p, values=p.values.to("cpu", copy=True)) for p in parts] for parts in files)
-        self._pending = self._thread.submit(self._write, list(files) if in_background else files, state)
+        copied = threading.Event()
+        self._pending = self._thread.submit(self._write, list(files) if in_background else files, state, prunes, copied)
+        self._pending.add_done_callback(lambda _: copied.set())
         if not in_background:
-            self._pending.exception()
+            copied.wait()
 
-    def finish(self) -> Path | None:
+    def finish(self) -> str | None:
         """Wait for the checkpoint that was begun, if any. If it failed on one rank, this raises on all."""
         pending, self._pending = self._pending, None
         return pending.result() if pending else None
@@ -58,32 +61,35 @@ class Saver:
     def close(self) -> None:
         self._thread.shutdown(wait=self._ranks.size == 1)  # after a failure, other ranks may never answer
 
-    def _write(self, files: Iterable[list[Slice]], state: RunState) -> Path:
-        started, ranks = time.monotonic(), self._ranks
-        path = self._history.path_for(state.progress.steps)
-        draft = path.with_name(ranks.gather(unfinished_name(path).name)[0])
+    def _write(self, files: Iterable[list[Slice]], state: RunState, prunes: bool, copied: threading.Event) -> str:
+        started, ranks, history, step = time.monotonic(), self._ranks, self._history, state.progress.steps
+        name, draft, written = history.name_of(step), history.draft_for(step, ranks), {}
         try:
-            with ranks.together(), writing(path):
+            with ranks.together(), writing(name):
                 draft.mkdir(parents=True, exist_ok=True)
-                written = {
-                    (name := f"rank-{ranks.rank:05}-{number:03}.safetensors"): _write_file(draft / name, parts)
-                    for number, parts in enumerate(files)
-                }
-            everything = {name: file for share in ranks.gather(written) for name, file in share.items()}
-            with ranks.together(), writing(path):
+                for number, parts in enumerate(files):
+                    file = f"rank-{ranks.rank:05}-{number:03}.safetensors"
+                    written[file] = _write_file(draft / file, parts)
+                    ranks.pulse.work += 1
+                copied.set()
+                for file in written:
+                    history.deliver(draft / file, step)
+                    ranks.pulse.work += 1
+            everything = {file: entry for share in ranks.gather(written) for file, entry in share.items()}
+            with ranks.together(), writing(name):
                 if ranks.is_main:
                     self._complete(draft, everything, state)
-                    publish(draft, path)
-                    self._history.prune(self._config)
+                    history.commit(draft, step)
+                    if prunes:
+                        history.prune(self._config)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        log.info("Saved %s in %.1f s", path, time.monotonic() - started)
-        return path
+        log.info("Saved %s in %.1f s", name, time.monotonic() - started)
+        return name
 
     def _complete(self, draft: Path, written: dict[str, dict[str, Any]], state: RunState) -> None:
         index: dict[str, dict[str, Any]] = {}
         for name, file in written.items():
-            (draft / name).stat()  # fails if the ranks do not share this folder
             for key, shape, start, count in file.pop("slices"):
                 index.setdefault(key, {"shape": shape, "parts": []})["parts"].append([name, start, count])
         for entry in index.values():

@@ -81,6 +81,7 @@ class Engine:
         )
         slabs = find_slabs(self._engine.optimizer, settings.stage, catalogue, ranks)
         self.state = ShardedState(slabs, self._engine, settings.stage, ranks)
+        self.state.check_layout(unrounded, torch.float32 if settings.autocast else settings.dtype)
         if settings.dtype != torch.float32 and not settings.autocast:
             self.state.load_weights(unrounded)  # DeepSpeed made its fp32 copies from the rounded weights
         if settings.stage and isinstance(self._engine.basic_optimizer, MomentOptimizer):
@@ -101,9 +102,11 @@ class Engine:
         weights = torch.tensor([factor / max(count, 1) for count in counts]).to(device, non_blocking=True)
         totals = torch.zeros(2, len(counts), dtype=torch.float64, device=device)
         for number, batch in enumerate(micro_batches, start=1):
+            self._ranks.pulse.position += 1
             engine.set_gradient_accumulation_boundary(number == len(micro_batches))
             losses, correct = engine(batch.to(device), count_correct)
             totals += torch.stack([losses.detach(), correct])
+            self._ranks.pulse.position += 1
             # Zero times a non-finite loss is NaN. So such a loss spoils the gradients, and they are dropped.
             engine.backward((losses * (weights + 0 * losses.detach())).sum(), scale_wrt_gas=False)
         grad_norm = self._update_with_zero() if self._settings.stage else self._update_whole(scale)
@@ -121,6 +124,7 @@ class Engine:
         totals = torch.zeros(3, len(self._terms), dtype=torch.float64, device=self._ranks.device)
         self._engine.eval()
         for batch in micro_batches:
+            self._ranks.pulse.position += 1
             totals[:2] += torch.stack(self._engine(batch.to(self._ranks.device), True))
             totals[2] += totals.new_tensor([len(batch.targets[term].labels) for term in self._terms])
         self._engine.train()

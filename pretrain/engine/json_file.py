@@ -16,15 +16,24 @@ _SECTIONS = """
 """.split()
 _VALUES = """
     communication_data_type disable_python_gc gradient_accumulation_steps gradient_clipping
-    gradient_predivide_factor prescale_gradients train_batch_size train_micro_batch_size_per_gpu
+    train_batch_size train_micro_batch_size_per_gpu
 """.split()
 _SUPPORTED = _SECTIONS + _VALUES
-# Logging, loading and saving are done here, not by DeepSpeed.
+# Logging, loading, saving and the scaling of gradients are done here, not by DeepSpeed.
 _WITHOUT_EFFECT = """
     aio checkpoint comet csv_monitor dataloader_drop_last dump_state log_level managed_gradient_accumulation
     memory_breakdown steps_per_print tensorboard wall_clock_breakdown wandb zero_allow_untested_optimizer
-    zero_force_ds_cpu_optimizer
+    zero_force_ds_cpu_optimizer gradient_predivide_factor prescale_gradients
 """.split()
+# DeepSpeed checks the keys of the other sections itself.
+_SECTION_KEYS = {
+    "optimizer": "type params legacy_fusion",
+    "scheduler": "type params",
+    "torch_autocast": "enabled dtype lower_precision_safe_modules",
+    "data_types": "grad_accum_dtype param_dtype buffer_dtype keep_in_fp32_modules",
+    "activation_checkpointing": "partition_activations cpu_checkpointing contiguous_memory_optimization "
+    "number_checkpoints synchronize_checkpoint_boundary profile",
+}
 # These change what is computed, or need compiled operators. They may be present if they are switched off.
 _UNSUPPORTED = """
     amp autotuning compile compression_training curriculum_learning data_efficiency disable_allgather eigenvalue
@@ -85,6 +94,11 @@ class DeepSpeedJson:
                 raise self.error(key, "is not a DeepSpeed setting.", suggest(key, _SUPPORTED + _WITHOUT_EFFECT))
             if key in _SECTIONS and not isinstance(value, dict):
                 raise self.error(key, f"is {value!r}.", "It must be an object in braces.")
+        for section, keys in _SECTION_KEYS.items():
+            for key in self.get(section, {}).keys() - keys.split():
+                raise self.error(f"{section}.{key}", "is not a DeepSpeed setting.", suggest(key, keys.split()))
+            if not isinstance(params := self.get(f"{section}.params", {}), dict):
+                raise self.error(f"{section}.params", f"is {params!r}.", "It must be an object in braces.")
         for key in _UNSUPPORTED:
             value = self.get(key)
             if value.get("enabled", bool(value)) if isinstance(value, dict) else value:
@@ -104,11 +118,12 @@ def _load(name: str) -> tuple[str, dict[str, Any]]:
             raise UserError(f"{name}: {repeated[0]} is set twice.", "Keep one of them.")
         return dict(pairs)
 
+    text = read_text(path)
     try:
-        entries = hjson.loads(read_text(path), object_pairs_hook=without_repeats)  # as DeepSpeed reads it
+        entries = hjson.loads(text, object_pairs_hook=without_repeats)  # as DeepSpeed reads it
     except hjson.HjsonDecodeError as error:
         raise UserError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).", "Mend it.") from None
-    if not isinstance(entries, dict):
+    if not isinstance(entries, dict) or not text.strip():
         raise UserError(f"{name} is not a JSON object.", 'It should look like {"zero_optimization": {"stage": 1}}.')
     return name, entries
 

@@ -41,6 +41,10 @@ def reconcile(experiment: Experiment, json_file: DeepSpeedJson, num_ranks: int) 
         merger.default("epochs", 1)
 
 
+def gives_batch_per_rank(json_file: DeepSpeedJson) -> bool:
+    return bool(json_file.get("train_micro_batch_size_per_gpu") and not json_file.get("train_batch_size"))
+
+
 def accumulation(experiment: Experiment, json_file: DeepSpeedJson, num_ranks: int) -> int | None:
     """Micro-batches per rank and step, if the JSON decides them."""
     steps = json_file.number("gradient_accumulation_steps", least=1, whole=True)

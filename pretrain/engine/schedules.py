@@ -80,6 +80,13 @@ class Schedule:
                 f"schedule.decay has no effect on the schedule {self._config.name}.", "Remove it, or use wsd."
             )
 
+    def oddity(self) -> str | None:
+        """Allowed, since a trial run is often shorter than its recipe's warm-up."""
+        phases = [phase.amount for phase in (self._warmup, self._decay) if phase.unit == self._length.unit]
+        if self._shape.warmup_from < 1 and sum(phases) > self._length.amount:
+            return f"The schedule's warm-up and decay take longer than the run, which is {self._length}"
+        return None
+
     def __call__(self, done: Progress) -> float:
         """The rate for the step that follows `done`."""
         if not self._warmup.is_over(done):
@@ -102,10 +109,12 @@ def make_schedule(
 ) -> Callable[[Progress], float]:
     if experiment.schedule.name not in DEEPSPEED_SCHEDULES:
         return Schedule(experiment, length)
-    return _deepspeed_schedule(experiment, json_file, expected_steps)
+    return _deepspeed_schedule(experiment, json_file, length, expected_steps)
 
 
-def _deepspeed_schedule(experiment: Experiment, json_file: DeepSpeedJson, steps: int) -> Callable[[Progress], float]:
+def _deepspeed_schedule(
+    experiment: Experiment, json_file: DeepSpeedJson, length: Duration, steps: int
+) -> Callable[[Progress], float]:
     """DeepSpeed's own class, so that a user's JSON gives the rates that it gave before."""
     from deepspeed.runtime import lr_schedules
 
@@ -124,7 +133,8 @@ def _deepspeed_schedule(experiment: Experiment, json_file: DeepSpeedJson, steps:
         raise json_file.error("scheduler.params", f"are refused: {brief(error)}", "Mend them.") from error
 
     def rate(done: Progress) -> float:
-        scheduler.last_batch_iteration = done.steps - 1  # DeepSpeed steps its scheduler after each update
+        # By the share that is done, since `steps` may be an estimate. DeepSpeed's count lags an update behind.
+        scheduler.last_batch_iteration = round(length.fraction(done) * steps, 6) - 1
         return float(scheduler.get_lr()[0])
 
     return rate

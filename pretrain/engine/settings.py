@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +20,8 @@ from pretrain.errors import UserError, brief, look_up
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
-_PASSED_ON = """
-    comms_logger communication_data_type disable_python_gc flops_profiler gradient_predivide_factor
-    prescale_gradients timers zero_optimization
-""".split()
+_PASSED_ON = "comms_logger communication_data_type disable_python_gc flops_profiler timers zero_optimization".split()
+_HPZ = "zero_optimization.zero_hpz_partition_size"
 # DeepSpeed's own default, 500 million, is larger than these models, and so never overlaps with the backward pass.
 _BUCKET_ELEMENTS = 50_000_000
 
@@ -39,6 +38,8 @@ class EngineSettings:
     clipping: float
     accumulation: int | None
     activation_checkpointing: bool
+    weight_group: int
+    """Ranks among which ZeRO-3 keeps a second copy of the weights (hpZ). 1 for none."""
 
     @classmethod
     def resolve(cls, experiment: Experiment, ranks: Ranks) -> "EngineSettings":
@@ -47,7 +48,13 @@ class EngineSettings:
         json_file = own_json or DeepSpeedJson("deepspeed", {}, frozenset({"bf16.enabled", "fp16.enabled"}))
         reconcile(experiment, json_file, ranks.size)
         optimizer = str(experiment.optimizer.name)
-        needs_whole = look_up(OPTIMIZERS, optimizer, "optimizer.name").needs_whole_tensors
+        kind = look_up(OPTIMIZERS, optimizer, "optimizer.name")
+        needs_whole = kind.needs_whole_tensors
+        if experiment.optimizer.independent_decay and not kind.decays_apart:
+            raise UserError(
+                f"optimizer.independent_decay is set, but {optimizer} makes the decay a part of its update.",
+                "Leave it out, or use adamw.",
+            )
         dtype, autocast = _precision(json_file, ranks.device)
         is_worth_zero = ranks.size > 1 or dtype != torch.float32
         default_stage = int(not own_json and not needs_whole and is_worth_zero)
@@ -70,13 +77,17 @@ class EngineSettings:
             accumulation=accumulation(experiment, json_file, ranks.size),
             activation_checkpointing=experiment.model.activation_checkpointing
             or any(value is True for value in json_file.get("activation_checkpointing", {}).values()),
+            weight_group=ranks.local_size
+            if _HPZ in json_file.automatic
+            else json_file.number(_HPZ, 1, whole=True) or 1,
         )
         settings._check(ranks)
         return settings
 
     @property
     def offloads(self) -> bool:
-        return self._offloads("offload_optimizer", "cpu_offload")
+        device = self.json_file.get("zero_optimization.offload_optimizer.device", "none")
+        return device != "none" or self.json_file.flag("zero_optimization.cpu_offload")
 
     def loss_scale(self) -> LossScale:
         if self.dtype != torch.float16:
@@ -94,7 +105,11 @@ class EngineSettings:
     def for_deepspeed(self) -> dict[str, Any]:
         entries = {key: copy.deepcopy(value) for key, value in self.json_file.entries.items() if key in _PASSED_ON}
         zero = entries.setdefault("zero_optimization", {})
-        zero |= {"stage": self.stage, "compute_grad_norm": True}
+        zero |= {"stage": self.stage, "compute_grad_norm": True, "zero_hpz_partition_size": self.weight_group}
+        # With this reordering, DeepSpeed's map from its flat slices back to the parameters is wrong.
+        zero["round_robin_gradients"] = False
+        if self.stage < 3:
+            zero.pop("offload_param", None)  # common in stage 2 files, where DeepSpeed ignores it too
         zero.setdefault("reduce_bucket_size", _BUCKET_ELEMENTS)
         zero.setdefault("allgather_bucket_size", _BUCKET_ELEMENTS)
         entries.setdefault("communication_data_type", "fp32")
@@ -116,19 +131,19 @@ class EngineSettings:
     def describe(self) -> str:
         parts = [DTYPE_NAMES[self.dtype] + (" autocast" if self.autocast else ""), f"ZeRO-{self.stage}"]
         parts += ["CPU offload"] * self.offloads + ["activation checkpointing"] * self.activation_checkpointing
+        parts += [f"weights gathered in groups of {self.weight_group}"] * (self.weight_group > 1)
         return ", ".join([*parts, f"clipping at {self.clipping:g}" if self.clipping else "no clipping"])
-
-    def _offloads(self, section: str, old_flag: str) -> bool:
-        device = self.json_file.get(f"zero_optimization.{section}.device", "none")
-        return device != "none" or self.json_file.flag(f"zero_optimization.{old_flag}")
 
     def _check(self, ranks: Ranks) -> None:
         json_file = self.json_file
         if self.offloads and self.stage == 0:
             raise json_file.error("zero_optimization.offload_optimizer", "has no effect on stage 0.", "Use stage 1.")
-        if self._offloads("offload_param", "cpu_offload_param") and self.stage < 3:
-            raise json_file.error("zero_optimization.offload_param", "has no effect below stage 3.", "Use stage 3.")
-        if json_file.get("data_types.grad_accum_dtype", "fp32") != "fp32" and self.dtype != torch.float32:
+        if self.weight_group > 1 and self.stage < 3:
+            raise json_file.error(_HPZ, "has no effect below stage 3.", "Use stage 3, or remove it.")
+        is_uneven = _HPZ in json_file.automatic and len(set(Counter(ranks.hosts).values())) > 1
+        if is_uneven or ranks.size % self.weight_group:
+            raise json_file.error(_HPZ, "needs groups of one size.", "Give each host as many ranks, or remove it.")
+        if "16" in str(self.for_deepspeed().get("data_types")):
             log.warning("%s sums gradients in half precision, which can lose much of them", json_file.name)
         if self.dtype != torch.float32 and fastest_dtype(ranks.device) not in (self.dtype, torch.bfloat16):
             log.warning("This %s emulates %s, which is many times slower", ranks.device.type, DTYPE_NAMES[self.dtype])

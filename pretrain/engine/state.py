@@ -9,6 +9,7 @@ import torch
 
 from pretrain.distributed import Ranks
 from pretrain.engine.partitions import Slab, refresh_model
+from pretrain.errors import UserError
 
 WEIGHT = "weight"
 
@@ -53,6 +54,20 @@ class ShardedState:
                 for part in self._slices_of(slab, kind, tensor.detach()):
                     if len(part.values):
                         yield part
+
+    @torch.no_grad()
+    def check_layout(self, source: TensorSource, dtype: torch.dtype) -> None:
+        """A wrong map of the slices would train well, and scramble every checkpoint and the exported model."""
+        with self._ranks.together():
+            for slab in self._slabs if self._stage else ():
+                for piece in slab.pieces:
+                    expected = source.read(f"{WEIGHT}/{piece.name}", piece.start, piece.count).to(dtype).float()
+                    # Other hosts' CPUs may round the first weights differently, and rank 0's are broadcast.
+                    if not torch.allclose(piece.of(slab.tensor).cpu(), expected, rtol=0.02, atol=1e-5, equal_nan=True):
+                        raise UserError(
+                            f"DeepSpeed's slice of {piece.name} does not hold this rank's weights.",
+                            "Give every host the same model, and remove unusual keys from zero_optimization.",
+                        )
 
     @torch.no_grad()
     def load_weights(self, source: TensorSource) -> None:

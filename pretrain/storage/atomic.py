@@ -19,7 +19,7 @@ _WRONG_PLACE = {errno.EACCES, errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.E
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     """Turn a failure to write into a message that names the path."""
     try:
         yield

@@ -1,6 +1,8 @@
-"""The DeepSpeed JSON files and recipes that come with the package."""
+"""What was installed: the package, its DeepSpeed JSON files and recipes, and the libraries beside it."""
 
-from importlib import resources
+import functools
+import hashlib
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Literal
 
@@ -27,3 +29,12 @@ def find(kind: Kind, name: str, key: str) -> Path:
     if stem not in files:
         raise UserError(f"{key}: {name} is neither a file nor one of the shipped {kind}.", suggest(stem, files))
     return files[stem]
+
+
+@functools.cache
+def installation() -> dict[str, str]:
+    """What has to be the same on every host of a job."""
+    package = Path(str(resources.files("pretrain")))
+    code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(package.rglob("*.py")))).hexdigest()[:12]
+    libraries = ("torch", "deepspeed", "transformers", "tokenizers", "numpy")
+    return {"the code of pretrain": code} | {f"the version of {name}": metadata.version(name) for name in libraries}

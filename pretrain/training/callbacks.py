@@ -8,7 +8,7 @@ from pathlib import Path
 @dataclass(frozen=True, kw_only=True)
 class Result:
     output: Path
-    """The run's folder. `model/` is in it if the run finished."""
+    """The run's folder, with `model/` in it if the run finished. For a URL, the local folder that was copied there."""
     finished: bool
     """False if the run was stopped early. The same experiment then resumes it."""
     step: int
@@ -26,8 +26,8 @@ class Callback:
     def on_evaluation(self, metrics: Mapping[str, float]) -> None:
         """Gets an evaluation's line of metrics.jsonl."""
 
-    def on_checkpoint(self, path: Path) -> None:
-        """Gets the folder of a checkpoint, once it is complete."""
+    def on_checkpoint(self, location: str) -> None:
+        """Gets the path or the URL of a checkpoint, once it is complete."""
 
     def should_stop(self) -> bool:
         """Asked before each step. True makes all ranks save and stop."""

@@ -12,6 +12,8 @@ import rich.console
 import rich.progress
 import transformers
 
+from pretrain.errors import redact
+
 _LOGGER = logging.getLogger("pretrain")
 
 
@@ -56,7 +58,7 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not self._is_main:
             return
-        text = ("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
+        text = ("Warning: " if record.levelno == logging.WARNING else "") + redact(record.getMessage())
         self.write_to_file(text)
         if self._bar and getattr(record, "is_progress", False):
             return
@@ -76,7 +78,7 @@ class Console(logging.Handler):
 
     def write_to_file(self, *texts: str) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-        self._unwritten += [f"{stamp}  {line}\n" for text in texts for line in text.split("\n")]
+        self._unwritten += [f"{stamp}  {redact(line)}\n" for text in texts for line in text.split("\n")]
         if self._file:
             lines, self._unwritten = self._unwritten, []
             with suppress(OSError), self._file.open("a", encoding="utf-8", errors="replace") as file:

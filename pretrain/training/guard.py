@@ -8,6 +8,8 @@ from pretrain.engine.engine import StepResult
 from pretrain.errors import RunFailed
 
 _MEAN_STEPS = 20
+_LOWER_THE_RATE = "Lower optimizer.lr or the loss scale, or lengthen the warm-up."
+_GO_ON = " The same output goes on from its newest checkpoint; remove that one to go back further."
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +20,20 @@ class Guard:
         self.rollbacks = 0
         """Since the last checkpoint."""
         self.restore({})
+
+    @property
+    def is_failing(self) -> bool:
+        return self._in_a_row > 0
+
+    def check_ending(self, step: int, updates: int, held_out_loss: float | None) -> None:
+        """A run that has diverged must not pass for a finished one."""
+        causes = {
+            "every step was skipped": not updates,
+            f"its last {self._in_a_row} steps were not finite": self._in_a_row > 1,
+            "its held-out loss is not finite": held_out_loss is not None and not math.isfinite(held_out_loss),
+        }
+        for cause in (cause for cause, holds in causes.items() if holds):
+            raise RunFailed(f"The run reached step {step}, but {cause}, so it has no model.", _LOWER_THE_RATE + _GO_ON)
 
     def state(self) -> dict[str, float]:
         return {"skipped": self.skipped, "in_a_row": self._in_a_row, "mean": self._mean, "seen": self._seen}
@@ -62,7 +78,7 @@ class Guard:
         self._in_a_row += 1
         if self._in_a_row >= self._config.max_skipped:
             if self._precision != "fp16":
-                advice = "Lower optimizer.lr or lengthen the warm-up; check the starting weights if this is the start."
+                advice = _LOWER_THE_RATE
             elif broken:
                 advice = "The activations exceed the range of fp16. Use bf16 or fp32, or lower optimizer.lr."
             else:
@@ -71,5 +87,5 @@ class Guard:
                 f"Stopped at step {step}: {what} was not finite for {self._in_a_row} steps in a row "
                 f"({self._precision}, rate {lr:.3g}, loss scale {result.loss_scale:g}, "
                 f"mean loss before them {self._mean:.3f}). None of them changed the weights.",
-                f"{advice} The same output goes on from the last checkpoint.",
+                advice + _GO_ON,
             )

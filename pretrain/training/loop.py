@@ -62,7 +62,7 @@ class Loop:
             if must_stop:
                 reason = next(filter(None, self.ranks.gather(request)))
                 break
-            if must_save:
+            if must_save and not self.guard.is_failing:
                 self._save()
             self._step(batch, counts)
         self._save()
@@ -106,26 +106,37 @@ class Loop:
             return
         self.progress, self.eval_loss = after, None
         self.reporter.step(after, result, lr, self.guard.skipped, is_logged)
-        is_best = False
-        if self.evaluate and (is_last or timetable.evaluate.recurs_between(before, after)):
-            self.eval_loss = self.reporter.evaluation(after, self.evaluate())
-            if self.eval_loss is not None and (self.best_eval_loss is None or self.eval_loss < self.best_eval_loss):
-                self.best_eval_loss, is_best = self.eval_loss, self.experiment.checkpoint.keep_best
+        scores = (
+            self.evaluate() if self.evaluate and (is_last or timetable.evaluate.recurs_between(before, after)) else None
+        )
+        is_best = bool(scores and self._note_evaluation(scores) and self.experiment.checkpoint.keep_best)
+        if is_last:
+            self.guard.check_ending(after.steps, self.engine.updates, scores.loss if scores else None)
         is_permanent = timetable.save_for_good.recurs_between(before, after)
-        if is_best or is_permanent or timetable.save.recurs_between(before, after):
+        if is_best or is_permanent or (timetable.save.recurs_between(before, after) and not self.guard.is_failing):
             self._save(is_permanent)
+
+    def _note_evaluation(self, scores: Scores) -> bool:
+        """Whether it is the best so far."""
+        loss = self.eval_loss = self.reporter.evaluation(self.progress, scores)
+        if loss is None or (self.best_eval_loss is not None and loss >= self.best_eval_loss):
+            return False
+        self.best_eval_loss = loss
+        return True
 
     def _save(self, is_permanent: bool = False) -> None:
         if self.saved_step != self.progress.steps:
             self._finish_saving()
             self.reporter.before_checkpoint()
-            self.saver.begin(self.engine.state.slices(), replace(self.state(), is_permanent=is_permanent))
+            state = replace(self.state(), is_permanent=is_permanent)
+            # Weights that may have diverged must not push out good ones.
+            self.saver.begin(self.engine.state.slices(), state, prunes=not self.guard.is_failing)
             self.saved_step, self.guard.rollbacks = self.progress.steps, 0
         self._saved_at = time.monotonic()
 
     def _finish_saving(self) -> None:
-        if path := self.saver.finish():
-            self.reporter.checkpoint(path)
+        if location := self.saver.finish():
+            self.reporter.checkpoint(location)
 
     def _is_save_due_by_time(self) -> bool:
         every = self.timetable.save
@@ -133,7 +144,7 @@ class Loop:
 
     def _roll_back(self, skip_to: int) -> None:
         self._finish_saving()
-        checkpoint = Checkpoint.open_verified(self.history.path_for(self.saved_step or 0), self.ranks)
+        checkpoint = self.history.open(self.saved_step or 0, self.ranks)
         self.restore(checkpoint)
         log.warning(
             "Back to step %d, without the %d examples since", self.progress.steps, skip_to - self.progress.examples

@@ -7,14 +7,17 @@ from pathlib import Path
 import torch
 import transformers
 
+from pretrain.checkpoints.finding import is_checkpoint_or_run, open_named
 from pretrain.checkpoints.format import Checkpoint, RunState
-from pretrain.checkpoints.history import is_checkpoint_or_run, open_named
 from pretrain.config import Experiment
 from pretrain.distributed import Ranks
 from pretrain.engine.state import WEIGHT
 from pretrain.errors import UserError
 from pretrain.models.building import build_model, load_model
+from pretrain.models.presets import PRESETS
 from pretrain.objectives import find_objective
+from pretrain.storage.cache import Cache
+from pretrain.storage.remote import stage
 from pretrain.training.inputs import Inputs
 
 log = logging.getLogger(__name__)
@@ -32,33 +35,34 @@ class Origin:
 
     @classmethod
     def of_new_run(cls, experiment: Experiment, ranks: Ranks) -> "Origin":
-        start, name = experiment.start, experiment.model.name
+        start, name, cache = experiment.start, experiment.model.name, Cache(experiment.data.cache)
+        with ranks.together():
+            names_a_run = bool(name and name not in PRESETS and is_checkpoint_or_run(name))
         if start.checkpoint:
-            checkpoint = open_named(start.checkpoint, "start.checkpoint", ranks)
-        elif name and is_checkpoint_or_run(name):
-            checkpoint = open_named(name, "model.name", ranks)
+            checkpoint = open_named(start.checkpoint, "start.checkpoint", cache, ranks)
+        elif ranks.gather(names_a_run)[0]:
+            checkpoint = open_named(str(name), "model.name", cache, ranks)
         else:
-            return cls(name or find_objective(experiment.objective.name).default_model)
-        return cls.of_run(experiment, start.restore, checkpoint.path, checkpoint.state, checkpoint)
+            return cls(_local_name(experiment, ranks))
+        uses_its_config = names_a_run or not name
+        model_name = str(checkpoint.path) if uses_its_config else _local_name(experiment, ranks)
+        return cls(model_name, start.restore, checkpoint.path, checkpoint.state, checkpoint)
 
     @classmethod
-    def of_run(
-        cls, experiment: Experiment, purpose: str, folder: Path, state: RunState, checkpoint: Checkpoint | None
+    def of_own_past(
+        cls, experiment: Experiment, ranks: Ranks, folder: Path, state: RunState, checkpoint: Checkpoint | None
     ) -> "Origin":
-        """A resumed run does not need the run that it started from, which may be gone by now."""
+        """A resumed run needs neither the run nor the trained model that it started from, which may be gone."""
         name = experiment.model.name
-        if not name and not experiment.start.checkpoint:
-            name = find_objective(experiment.objective.name).default_model
-        if not name or is_checkpoint_or_run(name):
-            name = str(folder)
-        return cls(name, purpose, folder, state, checkpoint)
+        is_described = is_recipe(name) if name else not experiment.start.checkpoint
+        return cls(_local_name(experiment, ranks) if is_described else str(folder), "resume", folder, state, checkpoint)
 
     def make_model(self, inputs: Inputs, seed: int) -> tuple[transformers.PreTrainedModel, str]:
         """The model, and in words where its weights are from."""
         if self.checkpoint:
             model = build_model(inputs.model_class, inputs.config, seed)
             self._fit_weights(model, self.checkpoint)
-            return model, f"weights from {self.checkpoint.path}"
+            return model, f"weights from {self.checkpoint.name}"
         if inputs.source.is_trained:
             return load_model(inputs.model_class, inputs.config, inputs.source.name, seed), "loaded weights"
         return build_model(inputs.model_class, inputs.config, seed), "random weights"
@@ -73,10 +77,21 @@ class Origin:
                 fresh.append(name)
             elif stored != parameter.shape:
                 raise UserError(
-                    f"{name} has shape {list(parameter.shape)}, but {stored and list(stored)} in {checkpoint.path}.",
+                    f"{name} has shape {list(parameter.shape)}, but {stored and list(stored)} in {checkpoint.name}.",
                     "Use the checkpoint's model and objective.",
                 )
             elif self.purpose in ("weights", "optimizer"):
                 parameter.view(-1).copy_(checkpoint.read(f"{WEIGHT}/{name}", 0, parameter.numel()))
         if fresh:
-            log.warning("%s lacks these weights, which start at random: %s", checkpoint.path, ", ".join(fresh))
+            log.warning("%s lacks these weights, which start at random: %s", checkpoint.name, ", ".join(fresh))
+
+
+def is_recipe(model_name: str) -> bool:
+    """Whether it names a shape, without weights."""
+    return model_name in PRESETS or model_name.endswith(".json")
+
+
+def _local_name(experiment: Experiment, ranks: Ranks) -> str:
+    name = experiment.model.name or find_objective(experiment.objective.name).default_model
+    with ranks.together():
+        return stage(name, "model.name", Cache(experiment.data.cache))

@@ -1,6 +1,8 @@
 """What a run writes down about its own settings."""
 
 import copy
+import dataclasses
+import json
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ import yaml
 from pretrain.config import Experiment
 from pretrain.data.sources import absolute, as_list
 from pretrain.engine.settings import EngineSettings
+from pretrain.errors import redact
 from pretrain.experiment_files import dump_experiment
 from pretrain.models.exporting import save_tokenizer
 from pretrain.models.presets import PRESETS
@@ -23,15 +26,24 @@ log = logging.getLogger(__name__)
 
 
 def record_settings(folder: RunFolder, experiment: Experiment, settings: EngineSettings) -> None:
-    text = dump_experiment(_with_absolute_paths(experiment))
+    text = redact(dump_experiment(_with_absolute_paths(experiment)))
+    engine_file = folder.path / "deepspeed.json"
     try:
-        former = yaml.safe_load(folder.config.read_bytes())
-    except (OSError, yaml.YAMLError):
-        former = None
-    if changes := list(_changes(former, yaml.safe_load(text))):
+        former, now = (dict(_leaves(yaml.safe_load(version))) for version in (folder.config.read_bytes(), text))
+        former["the engine"], now["the engine"] = json.loads(engine_file.read_bytes())["_summary"], settings.describe()
+    except (OSError, ValueError, KeyError, yaml.YAMLError):
+        former = now = {}
+    if changes := [f"{key} from {former.get(key)} to {new}" for key, new in now.items() if former.get(key) != new]:
         log.info("Changed since the last start: %s", "; ".join(changes))
     write_text(folder.config, text)
-    write_json(folder.path / "deepspeed.json", settings.for_deepspeed())
+    write_json(engine_file, {"_summary": settings.describe()} | settings.for_deepspeed())
+
+
+def shared_settings(experiment: Experiment, settings: EngineSettings) -> dict[str, Any]:
+    """What must be the same on all ranks. Where inputs lie may differ: their contents are compared later."""
+    flat = dict(_leaves(dataclasses.asdict(experiment) | {"deepspeed": settings.json_file.entries}))
+    places = ("data.train", "data.eval", "data.cache", "model.name", "tokenizer.name", "start.checkpoint", "output")
+    return {key: value for key, value in flat.items() if key not in places} | {"the engine": settings.describe()}
 
 
 def model_files(inputs: Inputs) -> dict[str, bytes]:
@@ -64,9 +76,9 @@ def _with_absolute_paths(experiment: Experiment) -> Experiment:
     return resolved
 
 
-def _changes(former: Any, now: Any, key: str = "") -> Iterator[str]:
-    if isinstance(former, dict) and isinstance(now, dict):
-        for name in now:
-            yield from _changes(former.get(name), now[name], f"{key}.{name}".lstrip("."))
-    elif key and former != now:
-        yield f"{key} from {former} to {now}"
+def _leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, dict):
+        for name, branch in tree.items():
+            yield from _leaves(branch, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, tree

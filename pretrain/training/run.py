@@ -12,15 +12,20 @@ from pretrain import distributed
 from pretrain.checkpoints.format import RunState
 from pretrain.checkpoints.saving import Saver
 from pretrain.config import Experiment
+from pretrain.distributed.timeouts import hang_seconds
+from pretrain.distributed.watchdog import watched
 from pretrain.engine.memory import explained_exhaustion, keep_freed_memory
 from pretrain.errors import PretrainError, UserError
 from pretrain.experiment_files import checked_copy
 from pretrain.models.exporting import export_model
+from pretrain.storage.cache import Cache
+from pretrain.storage.remote import is_url
 from pretrain.training.assembly import assemble
 from pretrain.training.callbacks import Callback, Result
 from pretrain.training.console import Console
 from pretrain.training.loop import Loop
 from pretrain.training.record import model_files, record_settings
+from pretrain.training.remote_run_folder import RemoteRunFolder
 from pretrain.training.run_folder import RunFolder
 from pretrain.training.setting_up import Setup
 from pretrain.training.validation import validate
@@ -35,18 +40,24 @@ def train(experiment: Experiment, callbacks: Sequence[Callback] = ()) -> Result:
     validate(experiment)
     if experiment.output is None:
         raise UserError("output is not set.", "Name the run's folder, as in `--output runs/first`.")
-    ranks = distributed.join(experiment.device)
+    hang_timeout = hang_seconds(experiment.hang_timeout)
+    ranks = distributed.join(experiment.device, hang_timeout)
     if ranks.device.type == "cpu":
         keep_freed_memory()
     with Console(sys.stdout, ranks.is_main) as console, ExitStack() as resources:
         try:
-            folder = RunFolder(Path(experiment.output).expanduser())
-            resources.callback(folder.release)
-            with explained_exhaustion():
+            with watched(ranks, hang_timeout, console.write_to_file), explained_exhaustion():
+                with ranks.together():
+                    folder = _folder_at(experiment.output, Cache(experiment.data.cache))
+                resources.callback(folder.release)
                 return _train(Setup(experiment, ranks, folder), console, callbacks, started, resources)
         except Exception as error:
             console.write_to_file(f"Error: {error if isinstance(error, PretrainError) else repr(error)}")
             raise
+
+
+def _folder_at(output: str, cache: Cache) -> RunFolder:
+    return RemoteRunFolder(output, cache) if is_url(output) else RunFolder(Path(output).expanduser())
 
 
 def _train(
@@ -54,12 +65,14 @@ def _train(
 ) -> Result:
     folder, finished = setup.folder, setup.finished
     if finished and setup.timetable.length.is_over(finished.progress):
-        log.info("This run has finished, at step %d. Its model is in %s", finished.progress.steps, folder.model)
+        log.info(
+            "This run has finished, at step %d. Its model is in %s/model", finished.progress.steps, folder.location
+        )
         return _result(folder, finished, finished=True)
     if setup.origin.purpose == "resume" and not setup.origin.checkpoint:
         raise UserError(
-            f"output: {folder.path} holds a finished run, but no checkpoint to go on from.",
-            f"Choose another output, with model.name: {folder.model}.",
+            f"output: {folder.location} holds a finished run, but no checkpoint to go on from.",
+            f"Choose another output, with model.name: {folder.location}/model.",
         )
     saver = Saver(folder.history, setup.experiment.checkpoint, model_files(setup.inputs), setup.ranks)
     loop = assemble(setup, resources.enter_context(closing(saver)), console, callbacks, started, resources)
@@ -69,9 +82,12 @@ def _train(
             if setup.ranks.is_main:
                 folder.claim()
                 console.copy_to(folder.log)
-                folder.history.set_aside_after(loop.progress.steps)
+                folder.history.clear_after(loop.progress.steps)
                 record_settings(folder, setup.experiment, setup.settings)
+        folder.check_shared(setup.ranks)
+        setup.ranks.pulse.is_watched = True
         reason = loop.run()
+        setup.ranks.pulse.is_watched = False
         console.hide_progress()
         if reason:
             log.info("Stopped at step %d by %s. The same command goes on from there.", loop.progress.steps, reason)
@@ -89,7 +105,12 @@ def _restore(setup: Setup, loop: Loop) -> None:
         return
     loop.restore(checkpoint)
     if purpose == "resume":
-        loop.saved_step = loop.progress.steps
+        loop.saved_step, length = loop.progress.steps, setup.timetable.length
+        if length.unit != "tokens" and length.elapsed(loop.progress) > length.amount:
+            raise UserError(
+                f"This run is at step {loop.progress.steps}, which is beyond a length of {length}.",
+                f"To end it where it is, set steps: {loop.progress.steps}.",
+            )
     elif setup.timetable.length.is_over(loop.progress):
         raise UserError(
             f"start.checkpoint is at step {loop.progress.steps}, so a run of {setup.timetable.length} is over.",
@@ -109,7 +130,7 @@ def _export(setup: Setup, loop: Loop) -> None:
         if setup.ranks.is_main:
             export_model(folder.model, inputs.model_class, inputs.config, weights, inputs.tokenizer)
             folder.mark_finished(loop.state())
-    log.info("Finished at step %d. The model is in %s", loop.progress.steps, folder.model)
+    log.info("Finished at step %d. The model is in %s/model", loop.progress.steps, folder.location)
 
 
 def _result(folder: RunFolder, state: RunState, finished: bool) -> Result:

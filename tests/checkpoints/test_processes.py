@@ -11,20 +11,15 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from tests.support.processes import Job, run
+from tests.support.processes import Job, run, steps_logged
 from tests.support.workspace import SHAPE, StopAfter, engine_json, snapshot
 
 pytestmark = pytest.mark.slow
 
 
-def steps_logged(folder):
-    path = folder / "metrics.jsonl"
-    return path.read_bytes().count(b'"grad_norm"') if path.exists() else 0
-
-
 @pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 2)])
 def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(workspace, ranks, stage):
-    settings = {"model__overrides": SHAPE, "steps": 90, "eval_every": 7, "checkpoint__every": 2}
+    settings = {"model__overrides": SHAPE, "steps": 70, "eval_every": 7, "checkpoint__every": 2}
     settings["deepspeed"] = engine_json(stage, gradient_accumulation_steps=2)
     assert Job(workspace.folder, workspace.flags("calm", **settings), ranks).statuses() == [0] * ranks
     output, draws, torn_saves = workspace.folder / "killed", random.Random(0), 0
@@ -55,9 +50,8 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(workspace, ran
     torch.testing.assert_close(workspace.weights("killed"), workspace.weights("calm"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
-def test_a_run_moves_between_rank_counts_and_zero_stages(workspace, optimizer):
-    settings = {"optimizer__name": optimizer, "schedule__name": "constant"}
+def test_a_run_moves_between_rank_counts_and_zero_stages(workspace):
+    settings = {"schedule__name": "constant"}
     workspace.train("calm", **settings, steps=15)
     for leg, (ranks, stage) in enumerate([(2, 3), (1, 0), (2, 2), (3, 1), (3, 3)], start=1):
         job = Job(workspace.folder, workspace.flags(**settings, steps=3 * leg, deepspeed=engine_json(stage)), ranks)

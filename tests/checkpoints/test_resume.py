@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -243,7 +244,7 @@ def test_the_newest_every_nth_and_the_best_are_kept(workspace):
 def test_checkpoints_can_be_timed_and_hold_only_safetensors_and_json(workspace):
     saved = []
     callback = pretrain.Callback()
-    callback.on_checkpoint = lambda path: saved.append((path.name, {file.suffix for file in path.iterdir()}))
+    callback.on_checkpoint = lambda at: saved.append((Path(at).name, {file.suffix for file in Path(at).iterdir()}))
     workspace.train(callbacks=[callback], steps=3, checkpoint__every="0.000001 seconds", checkpoint__keep=9)
     assert saved == [(f"step-{step}", {".json", ".safetensors"}) for step in range(4)]
 
@@ -264,3 +265,33 @@ def test_a_spike_rolls_back_and_skips_its_data(workspace):
 def test_a_spike_that_other_data_does_not_cure_stops_the_run(workspace):
     with spoiled("spike", steps=[22]), pytest.raises(RunFailed, match="after 2 rollbacks"):
         workspace.train(steps=30, guard__spike=2.0, guard__max_rollbacks=2, checkpoint__every=21)
+
+
+def test_a_run_goes_on_when_the_model_that_it_started_from_is_gone(workspace):
+    settings = {"model__name": workspace.train("first").output / "model", "tokenizer__name": None}
+    workspace.train("whole", **settings)
+    workspace.train(callbacks=[StopAfter(2)], **settings)
+    shutil.rmtree(workspace.folder / "first")
+    workspace.train(**settings)
+    assert_same_run(workspace, "run", "whole")
+
+
+def test_a_branch_without_an_output_of_its_own_leaves_the_trunk_alone(workspace):
+    output = workspace.train(callbacks=[StopAfter(4)], checkpoint__every=2).output
+    before = snapshot(output)
+    with pytest.raises(UserError, match=r"start\.checkpoint was None"):
+        workspace.train(start__checkpoint=output / "checkpoints/step-2", start__restore="everything")
+    with pytest.raises(UserError, match="beyond a length of 3 steps"):
+        workspace.train(steps=3)
+    assert snapshot(output) == before
+
+
+def test_a_batch_that_would_change_with_the_ranks_or_the_json_is_refused(workspace):
+    workspace.train(callbacks=[StopAfter(2)])
+    with pytest.raises(UserError, match="batch of 4 sequences, but this run's was 8"):
+        workspace.train(batch__sequences=None, deepspeed={"train_micro_batch_size_per_gpu": 4})
+
+
+def test_a_finished_run_stays_finished_when_its_checkpoint_rots(workspace):
+    DAMAGE["flipped bit"](workspace.train().output / "checkpoints/step-6")
+    assert workspace.train().finished

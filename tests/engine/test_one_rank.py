@@ -13,7 +13,7 @@ from pretrain.objectives.scoring import Scorer
 from pretrain.training.inputs import Inputs
 from tests.support.faults import spoiled
 from tests.support.reference import train_plainly
-from tests.support.workspace import NO_DROPOUT, SHAPE, engine_json
+from tests.support.workspace import NO_DROPOUT, SHAPE, StopAfter, engine_json
 
 SGD = {"optimizer__name": "sgd", "optimizer__lr": 0.1, "schedule__warmup": 0}
 
@@ -106,3 +106,15 @@ def test_independent_decay_does_not_follow_the_rate(workspace, lr):
     workspace.train(**settings, steps=2, optimizer__lr=lr, schedule__name="constant")
     first = train_plainly(workspace.experiment(steps=1)).first
     torch.testing.assert_close(workspace.weights(), {n: w * (0.81 if w.dim() > 1 else 1) for n, w in first.items()})
+
+
+def test_a_diverged_run_pushes_out_no_checkpoint_and_exports_nothing(workspace):
+    settings = {"checkpoint__every": 2, "checkpoint__keep": 1, "steps": 9}
+    with spoiled("loss", steps=range(4, 10)):
+        workspace.train(callbacks=[StopAfter(5)], **settings)
+        with pytest.raises(RunFailed, match="last 6 steps were not finite"):
+            workspace.train(**settings)
+    assert workspace.checkpoints() == ["step-2", "step-5"]
+    with pytest.raises(RunFailed, match="held-out loss is not finite"):
+        workspace.train("blown", **SGD | {"optimizer__lr": 1e30}, steps=1, eval_every=1)
+    assert not list(workspace.folder.glob("*/model"))

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from pretrain import UserError, distributed
 from pretrain.engine.backend import load_deepspeed
 from pretrain.engine.hardware import fastest_dtype
 from pretrain.engine.loss_scale import LossScale
+from pretrain.engine.partitions import find_slabs
 from pretrain.engine.settings import EngineSettings
 from pretrain.storage.shipped import shipped
 from tests.support.workspace import engine_json
@@ -110,6 +112,11 @@ def test_auto_is_filled_from_the_experiment(workspace):
         ({"bf16": {"enable": True}}, {}, ["enable"]),
         ({"bf16": {"enabled": "true"}}, {}, ["without quotes"]),
         ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, {}, ["both"]),
+        ({"optimizer": {"type": "AdamW", "param": {"lr": 1e-5}}}, {}, ["optimizer.param", "Did you mean params?"]),
+        ({"optimizer": {"type": "AdamW", "params": [1]}}, {}, ["optimizer.params", "braces"]),
+        ({"torch_autocast": {"enable": True}}, {}, ["torch_autocast.enable"]),
+        ({}, {"optimizer__name": "lamb", "optimizer__independent_decay": True}, ["independent_decay", "lamb"]),
+        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}, {}, ["hpz", "groups of one size"]),
         ({"amp": {"enabled": True}}, {}, ["amp", "not supported"]),
         ({"gradient_clipping": "high"}, {}, ["gradient_clipping"]),
         ({"optimizer": {"type": "OneBitAdam"}}, {}, ["optimizer.type"]),
@@ -160,3 +167,24 @@ def test_the_loss_scale_falls_like_deepspeeds(workspace, consecutive):
     for _ in range(120):
         ours.update(False)
     assert math.isclose(ours.value, 64)
+
+
+def test_a_json_schedule_spans_a_run_whose_steps_are_not_known_ahead(workspace):
+    workspace.train(deepspeed={"scheduler": ALL_AUTO["scheduler"]}, steps=None, epochs=1, batch__ramp=0.9)
+    rates = workspace.series(key="lr")
+    assert all(rates[len(rates) // 2 :])
+
+
+def test_an_empty_json_file_is_refused(workspace):
+    (workspace.folder / "empty.json").touch()
+    with pytest.raises(UserError, match="not a JSON object"):
+        workspace.train(deepspeed=workspace.folder / "empty.json")
+
+
+def test_a_wrong_map_of_the_slices_is_noticed_before_the_first_step(workspace, monkeypatch):
+    def shifted(*arguments):
+        return [replace(s, pieces=[replace(p, offset=0) for p in s.pieces]) for s in find_slabs(*arguments)]
+
+    monkeypatch.setattr("pretrain.engine.engine.find_slabs", shifted)
+    with pytest.raises(UserError, match="does not hold this rank's weights"):
+        workspace.train(deepspeed=engine_json(2))

@@ -1,10 +1,15 @@
 """Makes chosen steps go wrong, as bad data or a faulty device would."""
 
 import math
+import os
+import socket
+import time
 from contextlib import contextmanager
 from unittest import mock
 
 from pretrain.objectives.base import Objective
+from pretrain.storage.shipped import installation
+from pretrain.training import run_folder
 from pretrain.training.loop import Loop
 
 
@@ -25,3 +30,28 @@ def spoiled(kind, steps=(), positions=(), rank=0):
 
     with mock.patch.object(Loop, "_step", step), mock.patch.object(Objective, "summed_loss", summed_loss):
         yield
+
+
+def hang_rank_1_at_step_3():
+    real_step = Loop._step
+
+    def step(loop, batch, *arguments):
+        while loop.ranks.rank == 1 and batch.after.steps == 3:
+            time.sleep(1)
+        return real_step(loop, batch, *arguments)
+
+    Loop._step = step
+
+
+def give_rank_1_another_numpy():
+    if os.environ["RANK"] == "1":
+        installation()["the version of numpy"] = "1.0"
+
+
+def name_two_hosts():
+    socket.gethostname = lambda: f"host{int(os.environ['RANK']) // int(os.environ['LOCAL_SIZE'])}"
+
+
+def enter_folder_of_rank():
+    os.chdir(os.environ["FOLDER"])
+    run_folder._SECONDS_TO_APPEAR = 0.5

@@ -60,7 +60,7 @@ def wait_until(condition):
         time.sleep(0.0005)
 
 
-def _be_the_command(arguments, environment, log, limits):
+def _be_the_command(arguments, environment, log, limits, prepare):
     from pretrain.main import run
 
     os.environ.update(environment)
@@ -69,6 +69,8 @@ def _be_the_command(arguments, environment, log, limits):
     os.dup2(descriptor, 2)
     for limit, value in limits.items():
         resource.setrlimit(limit, (value, value))
+    if prepare:
+        prepare()
     sys.argv = ["pretrain", *arguments]
     run()
 
@@ -76,19 +78,18 @@ def _be_the_command(arguments, environment, log, limits):
 class Job:
     """The command line, running on some ranks."""
 
-    def __init__(self, folder, arguments, ranks=1, limits=None):
+    def __init__(self, folder, arguments, ranks=1, limits=None, variables=None, absent=(), prepare=None):
+        """`arguments` and `variables` may be functions of the rank. `prepare` runs first in each process."""
         self._log = folder / f"{uuid.uuid4().hex}.log"
         self._log.touch()
         launcher = {"WORLD_SIZE": ranks, "LOCAL_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         self.processes = []
-        for rank in range(ranks):
-            variables = launcher | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
-            environment = {name: str(value) for name, value in variables.items()}
-            self.processes.append(
-                _forks.Process(
-                    target=_be_the_command, args=(arguments, environment, self._log, limits or {}), daemon=True
-                )
-            )
+        for rank in set(range(ranks)) - set(absent):
+            own = launcher | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
+            own |= variables(rank) if callable(variables) else variables or {}
+            command = arguments(rank) if callable(arguments) else arguments
+            details = command, {name: str(value) for name, value in own.items()}, self._log, limits or {}, prepare
+            self.processes.append(_forks.Process(target=_be_the_command, args=details, daemon=True))
             self.processes[-1].start()
 
     @property
@@ -111,3 +112,8 @@ class Job:
         for process in self.processes:
             process.join(PATIENCE)
         return [process.exitcode for process in self.processes]
+
+
+def steps_logged(output):
+    path = output / "metrics.jsonl"
+    return path.read_bytes().count(b'"grad_norm"') if path.exists() else 0

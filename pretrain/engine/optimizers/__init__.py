@@ -1,7 +1,7 @@
 """The optimizers by name, and the groups of parameters that they treat differently."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from pretrain.engine.optimizers.stable_adamw import StableAdamW
 class Kind:
     make: Callable[[list[Group], OptimizerConfig, DeepSpeedJson], torch.optim.Optimizer]
     needs_whole_tensors: bool = False
+    decays_apart: bool = True
+    """A step shrinks the weights by the rate times the decay, whatever the gradient."""
 
 
 def _adam_like(optimizer: Callable[..., torch.optim.Optimizer], **extra: Any) -> Kind:
@@ -47,15 +49,19 @@ def _adafactor(groups: list[Group], config: OptimizerConfig, _: DeepSpeedJson) -
     return transformers.Adafactor(groups, lr=config.lr, scale_parameter=False, relative_step=False)
 
 
+def _sgd(groups: list[Group], config: OptimizerConfig, _: DeepSpeedJson) -> torch.optim.Optimizer:
+    return torch.optim.SGD(groups, lr=config.lr or 0.0, momentum=config.momentum or 0.0)
+
+
 OPTIMIZERS = {
     "adamw": _adam_like(torch.optim.AdamW, fused=True),
-    "adam": _adam_like(torch.optim.Adam, fused=True),
+    "adam": replace(_adam_like(torch.optim.Adam, fused=True), decays_apart=False),
     "bertadam": _adam_like(BertAdam),
     "stable_adamw": _adam_like(StableAdamW),
-    "lamb": Kind(_lamb),
+    "lamb": Kind(_lamb, decays_apart=False),
     "muon": Kind(_muon, needs_whole_tensors=True),
     "adafactor": Kind(_adafactor, needs_whole_tensors=True),
-    "sgd": Kind(lambda groups, c, _: torch.optim.SGD(groups, lr=c.lr or 0.0, momentum=c.momentum or 0.0)),
+    "sgd": Kind(_sgd, decays_apart=False),
 }
 
 

@@ -1,0 +1,78 @@
+"""A run's checkpoints at a URL. Each rank uploads its own files, so hosts need no shared disk.
+
+A store cannot rename a folder. Instead the manifest goes up last and is removed first.
+"""
+
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from pretrain.checkpoints.format import MANIFEST, Checkpoint, RunState, read_manifest
+from pretrain.checkpoints.history import CHECKPOINTS, History
+from pretrain.distributed import Ranks
+from pretrain.storage.cache import Cache
+from pretrain.storage.mirror import RemoteFolder
+from pretrain.storage.remote import stage
+
+_STEP = re.compile(rf"{CHECKPOINTS}/step-(0|[1-9][0-9]*)/(.+)")
+_DAMAGED = f"damaged-{MANIFEST}"
+
+
+class RemoteHistory(History):
+    def __init__(self, remote: RemoteFolder, scratch: Path, before_commit: Callable[[], None] = lambda: None) -> None:
+        super().__init__(scratch)
+        self._remote, self._scratch, self._before_commit = remote, scratch, before_commit
+        self.location = f"{remote.url}/{CHECKPOINTS}"
+
+    def steps(self) -> list[int]:
+        return sorted((step for step, names in self._files().items() if MANIFEST in names), reverse=True)
+
+    def open(self, step: int, ranks: Ranks) -> Checkpoint:
+        with ranks.together():
+            path = Path(stage(self.name_of(step), "output", Cache(self._scratch / "incoming")))
+        return Checkpoint.open_verified(path, ranks, self.name_of(step))
+
+    def draft_for(self, step: int, ranks: Ranks) -> Path:
+        # Every rank is past resuming by now, and a killed run may have left its draft.
+        for stale in (self._scratch / "incoming", draft := self._scratch / "outgoing" / str(ranks.rank)):
+            shutil.rmtree(stale, ignore_errors=True)
+        return draft
+
+    def deliver(self, file: Path, step: int) -> None:
+        self._remote.upload([file], _folder(step))
+        file.unlink()
+
+    def commit(self, draft: Path, step: int) -> None:
+        self._before_commit()
+        self._remote.upload([file for file in draft.iterdir() if file.name != MANIFEST], _folder(step))
+        self._remote.upload([draft / MANIFEST], _folder(step))
+
+    def clear_after(self, step: int) -> None:
+        """Also removes uploads that broke off."""
+        for other, names in self._files().items():
+            if MANIFEST in names and other > step:
+                self._remote.write(f"{_folder(other)}/{_DAMAGED}", self._manifest(other))
+                self._remote.remove([f"{_folder(other)}/{MANIFEST}"])
+            elif not {MANIFEST, _DAMAGED} & set(names):
+                self._remove(other)
+
+    def _state(self, step: int) -> RunState:
+        return RunState.from_json(read_manifest(self._manifest(step), self.name_of(step))["state"])
+
+    def _remove(self, step: int) -> None:
+        self._remote.remove([f"{_folder(step)}/{MANIFEST}"])
+        self._remote.remove(f"{_folder(step)}/{name}" for name in self._files().get(step, []))
+
+    def _manifest(self, step: int) -> bytes:
+        return self._remote.read(f"{_folder(step)}/{MANIFEST}") or b""
+
+    def _files(self) -> dict[int, list[str]]:
+        files: dict[int, list[str]] = {}
+        for match in filter(None, map(_STEP.fullmatch, self._remote.names(CHECKPOINTS))):
+            files.setdefault(int(match[1]), []).append(match[2])
+        return files
+
+
+def _folder(step: int) -> str:
+    return f"{CHECKPOINTS}/step-{step}"

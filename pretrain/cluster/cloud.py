@@ -1,0 +1,68 @@
+"""Platforms such as ModelArts, which start one copy of the program on each node and describe the job in flags."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from pretrain.config import Experiment
+from pretrain.errors import UserError
+
+_FLAGS = ("init_method", "rank", "world_size", "nnodes", "nproc_per_node")
+_OURS = {"config", "print_config", "help", *(field.name for field in dataclasses.fields(Experiment))}
+
+
+@dataclass(frozen=True)
+class CloudStart:
+    address: str
+    port: int
+    node: int
+    nodes: int
+    ranks_per_node: int | None
+    arguments: list[str]
+    """Those that describe the experiment."""
+    ignored: list[str]
+    """The names of the platform's other flags. Their values may be secret."""
+
+
+def is_cloud_start(arguments: Sequence[str]) -> bool:
+    return any(word.partition("=")[0] == "--init_method" for word in arguments)
+
+
+def read_cloud_start(arguments: Sequence[str]) -> CloudStart:
+    groups: list[list[str]] = []
+    for word in arguments:
+        if word.startswith("--") or not groups:
+            groups.append([])
+        groups[-1].append(word)
+    platform, ours, ignored = {}, [], []
+    for first, *rest in groups:
+        name, _, value = first.removeprefix("--").partition("=")
+        if name in _FLAGS:
+            platform[name] = value or " ".join(rest)
+        elif re.split(r"[.+]", name)[0] in _OURS:
+            ours += [first, *rest]
+        else:
+            ignored.append(f"--{name}")
+
+    def count(name: str, least: int) -> int | None:
+        if name in platform and not (platform[name].isdecimal() and int(platform[name]) >= least):
+            raise UserError(f"--{name} is {platform[name]!r}.", f"It must be a whole number of at least {least}.")
+        return int(platform[name]) if name in platform else None
+
+    if not re.fullmatch(r"tcp://(\[[\w:]+\]|[\w.-]+):[1-9]\d{0,4}/?", platform["init_method"]):
+        raise UserError(f"--init_method is {platform['init_method']!r}.", "Write tcp://HOST:PORT.")
+    node, size, per_node = count("rank", 0) or 0, count("world_size", 1), count("nproc_per_node", 1)
+    nodes = count("nnodes", 1) or size or 1
+    # Platforms count --world_size in nodes; people, in ranks.
+    if size not in (None, nodes, nodes * (per_node or 1)) or node >= nodes:
+        raise UserError(
+            f"--rank {node} and --world_size {size} do not fit {nodes} nodes.",
+            "--rank is this node's number, from 0; --nnodes and --world_size count the nodes.",
+        )
+    master = urlsplit(platform["init_method"])
+    try:
+        return CloudStart(str(master.hostname), master.port or 0, node, nodes, per_node, ours, ignored)
+    except ValueError:
+        raise UserError(f"--init_method is {platform['init_method']!r}.", "A port is at most 65535.") from None

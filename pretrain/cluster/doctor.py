@@ -1,0 +1,122 @@
+"""Checking each host by itself, and then all of them together."""
+
+import os
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from pretrain import distributed
+from pretrain.cluster.attempt import Attempt, Layout, say
+from pretrain.cluster.hostfile import Host
+from pretrain.cluster.inspection import existing_parent
+from pretrain.cluster.links import Link, Links
+from pretrain.cluster.rank_logs import RankLogs
+from pretrain.config import Experiment
+from pretrain.distributed.timeouts import hang_seconds
+from pretrain.distributed.watchdog import watched
+from pretrain.experiment_files import dump_experiment
+from pretrain.storage.atomic import writing
+from pretrain.storage.remote import is_url
+
+_MEBIBYTES = {"cpu": 16, "cuda": 512}
+_ROUNDS = 5
+_PATIENCE = "60 seconds"
+
+
+def examine(experiment: Experiment, hosts: Sequence[Host], address: str | None, port: int | None) -> int:
+    with closing(Links(hosts, experiment.device != "cpu", inspect=dump_experiment(experiment))) as links:
+        answering = [link for link in links.all if link.ready]
+        results = [_report(link, answering[0] if answering else link) for link in links.all]
+        if not all(results):
+            say("The all-reduce is left out until these are mended.")
+            return 1
+        say("all hosts")
+        logs = RankLogs(replace(experiment, output=None))
+        attempt = Attempt(links, answering, Layout.of(answering, address, port), logs)
+        return min(1, attempt.run(["doctor"], replace(experiment, hang_timeout=_PATIENCE), lambda: False))
+
+
+def examine_together(experiment: Experiment) -> int:
+    """Runs on every rank."""
+    patience = hang_seconds(experiment.hang_timeout)
+    ranks = distributed.join(experiment.device, patience)
+    with watched(ranks, patience, lambda _: None):
+        ranks.pulse.is_watched = True
+        routes = dict(zip(ranks.hosts, ranks.gather(os.environ.get("GLOO_SOCKET_IFNAME", "?")), strict=True))
+        findings = {"network": (", ".join(f"{host} over {name}" for host, name in routes.items()), "")}
+        if experiment.output and not is_url(experiment.output):
+            findings["output"] = _shared_output(experiment.output, ranks)
+        findings["all-reduce"] = _all_reduce(ranks)
+    for name, finding in findings.items() if ranks.is_main else ():
+        _print(name, *finding)
+    return int(any(remedy for _, remedy in findings.values()))
+
+
+def _report(link: Link, first: Link) -> bool:
+    say(link.host.name)
+    if not link.ready or not first.ready:
+        _print("reachable", link.last_words, link.remedy)
+        return False
+    facts, reference = link.ready["facts"], first.ready["facts"]
+    versions = ", ".join(f"{name.split()[-1]} {value}" for name, value in facts["installation"].items())
+    odd = [name for name, value in facts["installation"].items() if value != reference["installation"].get(name)]
+    findings = {
+        "reachable": ("here" if link.host.is_local else f"over ssh, at {link.ready['address']}", ""),
+        "versions": (
+            versions,
+            f"Install what {first.host.name} has: it differs in {' and '.join(odd)}." if odd else "",
+        ),
+        **facts["findings"],
+    }
+    if facts["gpus"] and (link.host.slots or 0) > facts["gpus"]:
+        findings["devices"] = findings["devices"][0], f"The hostfile gives it {link.host.slots} slots: lower that."
+    elif bool(facts["gpus"]) != bool(reference["gpus"]):
+        findings["devices"] = findings["devices"][0], "Only some hosts have GPUs: leave the others out."
+    own, theirs = findings.get("data"), reference["findings"].get("data")
+    if own and not own[1] and not theirs[1] and own != theirs:
+        findings["data"] = own[0], f"{first.host.name} sees {theirs[0]}: give every host the same files."
+    for name, finding in findings.items():
+        _print(name, *finding)
+    return not any(remedy for _, remedy in findings.values())
+
+
+def _shared_output(output: str, ranks: distributed.Ranks) -> tuple[str, str]:
+    token = ranks.gather(existing_parent(output) / f".doctor.{uuid.uuid4().hex}.partial")[0]
+    with ranks.together(), writing(token.parent):
+        if ranks.is_main:
+            token.touch()
+    seen = ranks.gather(token.parent.is_dir() and token in token.parent.iterdir())
+    if ranks.is_main:
+        token.unlink()
+    if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+        return f"{token.parent} is another disk for {ranks.name(blind)}", "Use a shared file system, or a URL."
+    return "all ranks see one folder", ""
+
+
+def _all_reduce(ranks: distributed.Ranks) -> tuple[str, str]:
+    tensor = torch.empty(_MEBIBYTES[ranks.device.type] << 18, device=ranks.device)
+    times, is_right = [], True
+    for _ in range(_ROUNDS):
+        tensor.fill_(ranks.rank + 1).sum().item()  # waits for the device
+        ranks.sum([0])
+        began = time.perf_counter()
+        dist.all_reduce(tensor)
+        tensor[0].item()
+        times.append(time.perf_counter() - began)
+        is_right &= bool((tensor == ranks.size * (ranks.size + 1) // 2).all())
+    if wrong := [rank for rank, right in enumerate(ranks.gather(is_right)) if not right]:
+        return f"wrong sums for {ranks.name(wrong)}", "A device or a link is faulty: leave that host out."
+    if ranks.size == 1:
+        return "one rank, so nothing travels", ""
+    # As nccl-tests counts it: the bytes that cross each rank's link in a ring.
+    bandwidth = 2 * (ranks.size - 1) / ranks.size * tensor.nbytes / min(times) / 1e9
+    return f"{tensor.nbytes >> 20} MiB over {ranks.size} ranks, bus bandwidth {bandwidth:.2f} GB/s", ""
+
+
+def _print(check: str, finding: str, remedy: str) -> None:
+    say(f"  {'FAILED' if remedy else 'ok':<7}{check:<12}{finding}" + (f"\n{'':<21}{remedy}" if remedy else ""))

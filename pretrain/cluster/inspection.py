@@ -1,0 +1,88 @@
+"""The doctor's checks of one host, which its agent runs."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from pretrain.config import Experiment
+from pretrain.data.sources import as_list, find_files
+from pretrain.engine.hardware import fastest_dtype
+from pretrain.engine.settings import DTYPE_NAMES
+from pretrain.errors import PretrainError, UserError
+from pretrain.experiment_files import experiment_from_text
+from pretrain.storage.mirror import RemoteFolder
+from pretrain.storage.remote import is_url, list_files
+from pretrain.storage.shipped import installation
+
+
+def inspect_host(experiment_text: str) -> dict[str, Any]:
+    """What is installed, and for each check a finding with a remedy, which is empty if it passed."""
+    experiment = experiment_from_text(experiment_text)
+    checks: dict[str, Callable[[Experiment], str]] = {"devices": _devices, "interfaces": _interfaces}
+    checks |= {"data": _data} if experiment.data.train else {}
+    checks |= {"output": _output} if experiment.output else {}
+    findings = {}
+    for name, check in checks.items():
+        try:
+            findings[name] = check(experiment), ""
+        except PretrainError as error:
+            findings[name] = error.problem, error.remedy
+    gpus = 0 if experiment.device == "cpu" else torch.cuda.device_count()
+    return {"installation": installation(), "gpus": gpus, "findings": findings}
+
+
+def existing_parent(output: str) -> Path:
+    path = Path(output).expanduser().absolute()
+    return next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
+
+
+def _devices(experiment: Experiment) -> str:
+    if experiment.device != "cpu" and torch.cuda.is_available():
+        card, precision = torch.cuda.get_device_properties(0), DTYPE_NAMES[fastest_dtype(torch.device("cuda"))]
+        return f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 2**30:.0f} GiB, {precision}"
+    if experiment.device == "cuda" or (experiment.device == "auto" and Path("/dev/nvidia0").exists()):
+        raise UserError(
+            "PyTorch sees no GPU.", "Install a CUDA build of torch that fits the driver, or set device: cpu."
+        )
+    return f"CPU, {os.cpu_count()} cores, {DTYPE_NAMES[fastest_dtype(torch.device('cpu'))]}"
+
+
+def _interfaces(_: Experiment) -> str:
+    up = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        wanted = os.environ.get(variable, "")
+        if (
+            wanted
+            and wanted[0] != "^"
+            and not any(name.startswith(tuple(wanted.lstrip("=").split(","))) for name in up)
+        ):
+            raise UserError(
+                f"{variable} is {wanted}, but only {', '.join(up)} are up.", "Name one of those, or unset it."
+            )
+    return ", ".join(up)
+
+
+def _data(experiment: Experiment) -> str:
+    sizes = []
+    for entry in as_list(experiment.data.train) + as_list(experiment.data.eval or []):
+        if is_url(entry):
+            sizes += [file.size or 0 for file in list_files(entry, "data")]
+        else:
+            sizes += [file.stat().st_size for file in find_files(entry, "data")]
+    return f"{len(sizes):,} files, {sum(sizes):,} bytes"
+
+
+def _output(experiment: Experiment) -> str:
+    if is_url(experiment.output):
+        return f"answers, with {len(RemoteFolder(str(experiment.output)).names()):,} files"
+    parent = existing_parent(str(experiment.output))
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise UserError(
+            f"{parent} is not a folder that can be written.", "Choose another output, or mend its permissions."
+        )
+    return f"{parent} is writable, {shutil.disk_usage(parent).free / 2**30:,.0f} GiB free"

@@ -1,0 +1,45 @@
+"""Running a job on a list of hosts, again after a failure if so asked."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from pretrain.cluster.attempt import Attempt, Layout, say
+from pretrain.cluster.hostfile import Host
+from pretrain.cluster.links import Links
+from pretrain.cluster.rank_logs import RankLogs
+from pretrain.config import Experiment
+from pretrain.errors import INTERRUPTED, RunFailed, UserError
+from pretrain.training.stopping import StopRequests
+from pretrain.training.validation import validate
+
+
+def launch(
+    command: str,
+    experiment: Experiment,
+    hosts: Sequence[Host],
+    restarts: int = 0,
+    address: str | None = None,
+    port: int | None = None,
+    layout: Layout | None = None,
+) -> int:
+    """The job's exit status. With a `layout`, the hosts are just a part of the job."""
+    validate(experiment)
+    stop = StopRequests(deadline=None)
+    for restart in range(restarts + 1):
+        with closing(Links(hosts, wants_gpus=experiment.device != "cpu")) as links:
+            answering = [link for link in links.all if link.ready]
+            absent = [link for link in links.all if not link.ready]
+            problem = "\n".join(f"{link.host.name} does not answer: {link.last_words}" for link in absent[:8])
+            if absent and not (restart and answering):
+                raise (RunFailed if restart else UserError)(problem, absent[0].remedy)
+            if restart:
+                names = ", ".join(link.host.name for link in answering)
+                say(f"{problem}\nRestart {restart} of {restarts}, on {names}".strip())
+            # A named address belongs to the first host.
+            own = layout or Layout.of(answering, address if links.all[0].ready else None, port)
+            with stop.listening():
+                attempt = Attempt(links, answering, own, RankLogs(experiment))
+                status = attempt.run([command], experiment, lambda: bool(stop.reason))
+        if status in (0, INTERRUPTED, UserError.exit_status) or stop.reason:
+            break
+    return status

@@ -1,0 +1,55 @@
+"""A log for each rank, kept on the host that launched them."""
+
+import os
+import shutil
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+from pathlib import Path
+
+from pretrain.config import Experiment
+from pretrain.errors import PretrainError, redact
+from pretrain.storage.cache import Cache
+from pretrain.storage.mirror import RemoteFolder
+from pretrain.storage.remote import is_url
+
+_TAIL_LINES = 12
+_MARKER = "run.json"
+
+
+class RankLogs:
+    """They start in the cache, and move to `logs/` in the output once the run has made that folder its own."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._output = experiment.output or ""
+        self._name = f"logs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        self._folder = Cache(experiment.data.cache).folder / self._name
+        self._has_moved = False
+        self._tails: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_TAIL_LINES))
+        self.location = str(self._folder)
+
+    def write(self, rank: int, text: str) -> None:
+        text = redact(text)
+        self._tails[rank].extend(text.splitlines())
+        with suppress(OSError):  # a full disk is the run's to report
+            self._move_if_claimed()
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with (self._folder / f"rank-{rank}.log").open("a", encoding="utf-8") as file:
+                file.write(text)
+
+    def tail(self, rank: int) -> str:
+        return "\n".join(self._tails[rank])
+
+    def close(self) -> None:
+        with suppress(PretrainError, OSError):
+            self._move_if_claimed()
+            if is_url(self._output) and (remote := RemoteFolder(self._output)).read(_MARKER):
+                remote.upload(self._folder.iterdir(), self._name)
+                self.location = f"{remote.url}/{self._name}"
+
+    def _move_if_claimed(self) -> None:
+        output = Path(self._output).expanduser()
+        if not self._has_moved and self._output and (output / _MARKER).exists() and (output / "train.log").exists():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder = Path(shutil.move(self._folder, output / self._name))
+            self._has_moved, self.location = True, str(self._folder)

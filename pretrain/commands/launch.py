@@ -1,0 +1,20 @@
+"""Start a run on all local devices, or on the hosts of a hostfile. `pretrain launch prepare` only tokenizes."""
+
+from collections.abc import Sequence
+
+from jsonargparse.typing import NonNegativeInt
+
+from pretrain.commands.hosts import add_host_flags, hosts_of
+from pretrain.experiment_files import experiment_parser, parse
+
+
+def run(arguments: Sequence[str]) -> int:
+    command, *rest = arguments if arguments and arguments[0] in ("train", "prepare") else ("train", *arguments)
+    parser = experiment_parser("pretrain launch", __doc__)
+    add_host_flags(parser)
+    parser.add_argument("--restarts", type=NonNegativeInt, default=0, help="Resume after up to this many failures.")
+    experiment, flags = parse(parser, rest)
+    hosts = hosts_of(flags)
+    from pretrain.cluster.launching import launch
+
+    return launch(command, experiment, hosts, flags.restarts, flags.master_addr, flags.master_port)

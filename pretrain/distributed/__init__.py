@@ -1,0 +1,6 @@
+"""Ranks: how they find each other, agree, and notice that one is gone. Gradients travel through DeepSpeed."""
+
+from pretrain.distributed.joining import join, leave
+from pretrain.distributed.ranks import Ranks
+
+__all__ = ["Ranks", "join", "leave"]

@@ -1,0 +1,143 @@
+"""Joining a launcher's job, or making a job of one process."""
+
+import json
+import os
+import socket
+import time
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from pretrain.distributed.network import interface_towards, is_loopback, resolve
+from pretrain.distributed.placement import Placement
+from pretrain.distributed.ranks import Pulse, Ranks
+from pretrain.errors import UserError, brief
+
+# Tokenizing may keep one rank busy for days. It is the watchdog that ends a job that hangs.
+_PATIENCE = timedelta(days=30)
+
+_joined: Ranks | None = None
+_meetings = 0
+_store: dist.Store | None = None
+
+
+def join(device_setting: str, patience: float = 600) -> Ranks:
+    """`patience` is how many seconds the other ranks may take to arrive."""
+    global _joined
+    placement = Placement.of(os.environ)
+    wants_gpu = device_setting == "cuda" or (device_setting == "auto" and torch.cuda.is_available())
+    if _joined and wants_gpu != (_joined.device.type == "cuda"):
+        leave()
+    if not _joined:
+        if not dist.is_initialized():
+            _start_group(placement, "nccl" if wants_gpu and torch.cuda.is_available() else "gloo", patience)
+        ranks = Ranks(dist.get_rank(), dist.get_world_size(), 1, torch.device("cpu"))
+        if ranks.size > 1:
+            main, background = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+            ranks = replace(ranks, channel=main, background_channel=background)
+        hosts = ranks.gather(socket.gethostname())
+        ranks = replace(ranks, hosts=hosts, local_size=placement.local_size or hosts.count(hosts[ranks.rank]))
+        with ranks.together():
+            device = _take_gpu(placement.local_rank, ranks.local_size) if wants_gpu else ranks.device
+        # DeepSpeed takes its device from here.
+        os.environ["LOCAL_RANK"] = str(placement.local_rank if device.index is None else device.index)
+        if ranks.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // ranks.local_size)))
+        _joined = replace(ranks, device=device)
+    return replace(_joined, pulse=Pulse())
+
+
+def leave() -> None:
+    global _joined
+    _joined = None
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _start_group(placement: Placement, backend: str, patience: float) -> None:
+    global _store, _meetings
+    store: dist.Store
+    if placement.size == 1:
+        store, main_address = dist.HashStore(), "127.0.0.1"
+    else:
+        _store, _meetings = _store or _open_store(placement, patience), _meetings + 1
+        store = dist.PrefixStore(f"pretrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_meetings}", _store)
+        main_address = _meet(store, placement, patience)
+    # Left alone, gloo listens wherever the host's own name points, which is often the loopback.
+    if interface := interface_towards(main_address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    try:
+        timeout = _PATIENCE if backend == "nccl" else timedelta(seconds=patience)
+        dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.size, timeout=timeout)
+    except RuntimeError as error:
+        raise UserError(
+            f"Rank {placement.rank} on {socket.gethostname()} cannot connect to the others: {brief(error)}",
+            f"It used the interface {os.environ.get('GLOO_SOCKET_IFNAME')}. Set GLOO_SOCKET_IFNAME to one that "
+            "reaches them, and open the firewall between the hosts.",
+        ) from error
+    if backend == "gloo":
+        dist.distributed_c10d._set_pg_timeout(_PATIENCE)
+
+
+def _open_store(placement: Placement, patience: float) -> dist.Store:
+    is_server = placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    place, here = f"{placement.address}:{placement.port}", f"Rank {placement.rank} on {socket.gethostname()}"
+    try:
+        if not is_server:
+            _await_listener(placement, patience)
+        timeout = timedelta(seconds=patience)
+        return dist.TCPStore(placement.address, placement.port, None, is_server, timeout, wait_for_workers=False)
+    except (RuntimeError, OSError) as error:
+        if "EADDRINUSE" in str(error):
+            raise UserError(
+                f"Port {placement.port} on {socket.gethostname()} is in use.",
+                "Choose another, with --master_port or MASTER_PORT.",
+            ) from error
+        raise UserError(
+            f"{here} did not reach rank 0 at {place} in {patience:g} s: {brief(error)}",
+            "Check that rank 0 started, and MASTER_ADDR and the firewall. hang_timeout sets how long to wait.",
+        ) from error
+
+
+def _await_listener(placement: Placement, patience: float) -> None:
+    """PyTorch's own client waits twice its timeout, cannot be interrupted, and fills the log with C++ stacks."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return socket.create_connection((placement.address, placement.port), timeout=min(patience, 10)).close()
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+def _meet(store: dist.Store, placement: Placement, patience: float) -> str:
+    """Wait for all ranks. Gives rank 0's address as other hosts see it; at home its name may mean the loopback."""
+    keys = [f"arrived/{rank}" for rank in range(placement.size)]
+    store.set(keys[placement.rank], json.dumps(resolve(placement.address)))
+    deadline = time.monotonic() + patience
+    while not store.check(keys):
+        if time.monotonic() > deadline:
+            absent = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
+            raise UserError(
+                f"Of {placement.size} ranks, these did not join in {patience:g} s: {', '.join(absent[:20])}.",
+                "Look at their hosts' logs, or run `pretrain doctor`. hang_timeout sets how long to wait.",
+            )
+        time.sleep(0.05)
+    addresses = [address for seen in store.multi_get(keys) if (address := json.loads(seen))]
+    return min(addresses, key=is_loopback, default="127.0.0.1")
+
+
+def _take_gpu(local_rank: int, local_size: int) -> torch.device:
+    count = torch.cuda.device_count()
+    is_bound = count == 1 and ("SLURM_GPUS_PER_TASK" in os.environ or "SLURM_TRES_PER_TASK" in os.environ)
+    if local_rank >= count and not is_bound:
+        raise UserError(
+            f"device: {local_size} ranks on a host need a GPU each, but PyTorch sees {count}.",
+            "Check the driver, CUDA_VISIBLE_DEVICES and the number of ranks, or set device: cpu.",
+        )
+    device = torch.device("cuda", 0 if is_bound else local_rank)
+    torch.cuda.set_device(device)
+    return device

@@ -1,0 +1,60 @@
+"""This process's place in a job, from the variables of whichever launcher started it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pretrain.errors import UserError
+
+DEFAULT_PORT = 29500
+
+# The rank, the number of ranks, and the local rank. An inner launcher comes before those that may surround it.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),  # deepspeed and torchrun
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),  # MPICH and Intel MPI
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),  # srun; a batch script itself has no step
+)
+_LOCAL_SIZES = ("LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int | None = None
+    address: str = "127.0.0.1"
+    port: int = DEFAULT_PORT
+
+    @classmethod
+    def of(cls, variables: Mapping[str, str]) -> "Placement":
+        def number(name: str, default: int = 0) -> int:
+            if not variables.get(name, "0").isdecimal():
+                raise UserError(f"The variable {name} is {variables[name]!r}.", "It must be a whole number.")
+            return int(variables.get(name, default))
+
+        complete = [names for names in _LAUNCHERS if all(name in variables for name in names)]
+        if {"RANK", "WORLD_SIZE"} <= variables.keys():
+            complete.insert(0, _LAUNCHERS[0])  # Kubernetes operators set no local rank
+        if not complete:
+            return cls()
+        rank, size, local_rank = map(number, complete[0])
+        if rank >= size:
+            raise UserError(f"{complete[0][0]} is {rank}, but {complete[0][1]} is {size}.", "Ranks count from 0.")
+        local_size = next((number(name) for name in _LOCAL_SIZES if name in variables), None)
+        nodes = variables.get("SLURM_STEP_NODELIST") or variables.get("SLURM_JOB_NODELIST")
+        address = variables.get("MASTER_ADDR") or ("127.0.0.1" if size in (1, local_size) else _first_node(nodes))
+        # Jobs that share a Slurm node must not share a port.
+        port = 20000 + number("SLURM_JOB_ID") % 10000 if "SLURM_JOB_ID" in variables else DEFAULT_PORT
+        return cls(rank, size, local_rank, local_size, address, number("MASTER_PORT", port))
+
+
+def _first_node(nodes: str | None) -> str:
+    """Of a Slurm list like `gpu[07-09,12],cpu3`."""
+    if not nodes:
+        raise UserError(
+            "This job spans hosts, but MASTER_ADDR is not set.",
+            "Set it to the host of rank 0, as in `mpirun -x MASTER_ADDR=host1`.",
+        )
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]

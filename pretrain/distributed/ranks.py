@@ -1,0 +1,105 @@
+"""The small collectives by which ranks agree."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from pretrain.errors import PretrainError, UserError
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class Pulse:
+    """Signs of life for the watchdog."""
+
+    position: int = 0
+    """Points passed that every rank passes. The others wait for the rank that is furthest behind."""
+    work: int = 0
+    """Grows with other useful work, such as writing a checkpoint's files."""
+    is_watched: bool = False
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    local_size: int
+    device: torch.device
+    hosts: Sequence[str] = ()
+    """Each rank's host."""
+    channel: dist.ProcessGroup | None = None
+    """A group on the hosts' CPUs, so that agreeing never waits for a device. None for a lone rank."""
+    background_channel: dist.ProcessGroup | None = None
+    pulse: Pulse = field(default_factory=Pulse)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def name(self, ranks: Iterable[int]) -> str:
+        """As in "rank 0 on a; ranks 2, 3 on b"."""
+        by_host = [(host, list(group)) for host, group in itertools.groupby(ranks, self.hosts.__getitem__)]
+        names = [f"rank{'s' * (len(on) > 1)} {', '.join(map(str, on))} on {host}" for host, on in by_host]
+        return "; ".join(names[:4] + [f"and {len(names) - 4} more hosts"] * (len(names) > 4))
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        self.pulse.position += 1
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self.channel)
+        return totals.tolist()
+
+    def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.pulse.position += 1
+        if self.size == 1:
+            return tensor
+        total = tensor.to(self.device, copy=True)
+        dist.all_reduce(total)
+        return total.to(tensor.device)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.channel)
+        return values
+
+    def require_same(self, facts: Mapping[str, Any], remedy: str) -> None:
+        everyone = self.gather(dict(facts))
+        for name in dict.fromkeys(itertools.chain(*everyone)):
+            values = [theirs.get(name) for theirs in everyone]
+            if odd := [rank for rank, value in enumerate(values) if value != values[0]]:
+                raise UserError(
+                    f"The ranks differ in {name}: {values[0]} for {self.name([0])}, "
+                    f"but {values[odd[0]]} for {self.name(odd)}.",
+                    remedy,
+                )
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for all ranks at the end of the block. If it failed on one, it fails on all, with that message.
+
+        The block itself must not communicate.
+        """
+        failure = None
+        try:
+            yield
+        except PretrainError as error:
+            failure = error
+        failures = {rank: error for rank, error in enumerate(self.gather(failure)) if error}
+        if failure and len(failures) == self.size:
+            raise failure
+        for first in failures.values():
+            alike = [rank for rank, error in failures.items() if error.problem == first.problem]
+            raise type(first)(f"{first.problem} ({self.name(alike)})", first.remedy) from failure
+
+    def for_background(self) -> "Ranks":
+        """The same ranks on a channel of their own, for use from another thread."""
+        return replace(self, channel=self.background_channel)

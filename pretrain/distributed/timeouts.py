@@ -1,0 +1,16 @@
+"""How long ranks wait for each other."""
+
+from pretrain.durations import Duration
+from pretrain.errors import UserError
+
+
+def hang_seconds(setting: str) -> float:
+    duration = Duration.parse(setting, "hang_timeout", allow_time=True)
+    if duration.unit != "seconds" or duration.amount < 1:
+        raise UserError(f"hang_timeout is {setting!r}.", "Give a time of a second or more, such as '10 minutes'.")
+    return duration.amount
+
+
+def silence_limit(hang_timeout: float) -> float:
+    """A step may be slow, but a process that gives no sign of life at all deserves much less patience."""
+    return max(5.0, hang_timeout / 20)

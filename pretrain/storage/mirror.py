@@ -1,0 +1,114 @@
+"""A remote folder that a run writes to."""
+
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from pretrain.errors import RunFailed, UserError, brief
+from pretrain.storage.remote import TRANSFERS, connect, retrying
+
+RENEWAL_SECONDS = 5
+
+
+class RemoteFolder:
+    """Names are relative to the folder. Every call retries."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        self._filesystem, root = connect(self.url)
+        self._root = root.rstrip("/")
+        self._has_answered = False
+
+    def names(self, below: str = "") -> list[str]:
+        """Every file at any depth."""
+
+        def find() -> list[str]:
+            self._filesystem.invalidate_cache()
+            return self._filesystem.find(self._path(below))
+
+        try:
+            paths = retrying(self.url, find, is_first_contact=not self._has_answered)
+        except FileNotFoundError:
+            paths = []
+        self._has_answered = True
+        return sorted(path.removeprefix(f"{self._root}/") for path in paths if path.rstrip("/") != self._root)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return retrying(self.url, lambda: self._filesystem.cat_file(self._path(name)), not self._has_answered)
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, content: bytes) -> None:
+        self._put(name, lambda path: self._filesystem.pipe_file(path, content))
+
+    def upload(self, files: Iterable[Path], below: str) -> None:
+        def send(file: Path) -> None:
+            self._put(f"{below}/{file.name}", lambda path: self._filesystem.put_file(str(file), path))
+
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            list(pool.map(send, files))
+
+    def remove(self, names: Iterable[str]) -> None:
+        def remove_one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                retrying(self.url, lambda: self._filesystem.rm_file(self._path(name)))
+
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            list(pool.map(remove_one, names))
+
+    def _put(self, name: str, put: Callable[[str], object]) -> None:
+        path = self._path(name)
+
+        def into_object_store() -> None:
+            put(path)  # an object appears whole
+
+        def into_folders() -> None:
+            self._filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+            put(f"{path}.partial")
+            self._filesystem.mv(f"{path}.partial", path)
+
+        try:
+            retrying(f"{self.url}/{name}", into_object_store if self._filesystem.async_impl else into_folders)
+        except FileNotFoundError as error:
+            raise UserError(f"Cannot write {self.url}: {brief(error)}", "Create the bucket first.") from error
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}".rstrip("/")
+
+
+class Lease:
+    """A remote store has no locks that die with their holder. So the holder keeps renewing a file instead."""
+
+    NAME = ".lease"
+
+    def __init__(self, folder: RemoteFolder) -> None:
+        self._folder, self._holder = folder, uuid.uuid4().hex
+        self.is_held = False
+        self._renewing = threading.Lock()
+
+    def is_taken(self) -> bool:
+        """Whether someone is renewing it. After a kill, finding out takes a few renewals' time."""
+        first, deadline = self._folder.read(self.NAME), time.monotonic() + 3 * RENEWAL_SECONDS
+        while first and time.monotonic() < deadline:
+            time.sleep(1)
+            if (now := self._folder.read(self.NAME)) != first:
+                return now is not None
+        return False
+
+    def renew(self) -> None:
+        """Take or keep it. A holder that fell silent and was replaced learns of that here, before it writes."""
+        with self._renewing:
+            if self.is_held and self._holder.encode() not in (self._folder.read(self.NAME) or b""):
+                raise RunFailed(f"Another run has taken over {self._folder.url}.", "This one writes no more.")
+            self._folder.write(self.NAME, json.dumps({"holder": self._holder, "time": time.time()}).encode())
+            self.is_held = True
+
+    def release(self) -> None:
+        self._folder.remove([self.NAME])
+        self.is_held = False

@@ -1,0 +1,110 @@
+"""A run whose output is a URL. It works in a local folder, which a thread copies out."""
+
+import shutil
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from pretrain.checkpoints.remote_history import RemoteHistory
+from pretrain.distributed import Ranks
+from pretrain.errors import PretrainError
+from pretrain.storage.atomic import writing
+from pretrain.storage.cache import Cache, digest
+from pretrain.storage.mirror import RENEWAL_SECONDS, Lease, RemoteFolder
+from pretrain.storage.remote import stage
+from pretrain.training.run_folder import MARKER, RunFolder
+
+_RECORDS = ("config.yaml", "deepspeed.json", "metrics.jsonl", "train.log")
+_RENEWALS_PER_UPLOAD = 6
+
+
+class RemoteRunFolder(RunFolder):
+    def __init__(self, url: str, cache: Cache) -> None:
+        self._remote, self._cache = RemoteFolder(url), cache
+        scratch = cache.folder / "runs" / digest(self._remote.url)
+        super().__init__(scratch / "run")
+        self.location = self._remote.url
+        self.history = RemoteHistory(self._remote, scratch, before_commit=self._upload_records)
+        self._lease = Lease(self._remote)
+        self._is_claimed = False
+        self._uploaded: dict[Path, tuple[int, int]] = {}
+        self._uploading = threading.RLock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+
+    def inspect(self) -> None:
+        names = self._remote.names()
+        if MARKER not in names:
+            self._refuse_foreign([name for name in names if name != Lease.NAME])
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        self._acquire()
+        if self._lease.is_taken():
+            raise self._in_use()
+        with writing(self.path):
+            # What is left here from an earlier start may be behind the remote folder, or ahead of its checkpoints.
+            for stale in (self.model, self.path / "tensorboard"):
+                shutil.rmtree(stale, ignore_errors=True)
+            for name in (MARKER, *_RECORDS):
+                (self.path / name).unlink(missing_ok=True)
+                if name in names:
+                    (self.path / name).write_bytes(self._remote.read(name) or b"")
+        if MARKER in names:
+            self._read_marker()
+        self._lease.renew()  # finds out now whether we may write
+        self._thread.start()
+
+    def check_shared(self, ranks: Ranks) -> None:
+        """Each rank reaches the URL by itself, with its host's credentials."""
+        with ranks.together():
+            self._remote.names(MARKER)
+
+    def claim(self) -> None:
+        super().claim()
+        self._is_claimed = True
+
+    def finished_model(self) -> Path:
+        return Path(stage(f"{self.location}/{self.model.name}", "output", self._cache))
+
+    def release(self) -> None:
+        self._closing.set()
+        if self._lease.is_held:
+            self._thread.join()
+            with suppress(PretrainError):  # the run's own outcome matters more
+                self._upload_records()
+                self._lease.release()
+        super().release()
+
+    def _has_model(self) -> bool:
+        return bool(self._remote.names(self.model.name))
+
+    def _publish(self, with_model: bool) -> None:
+        with self._uploading:
+            self._upload_records()
+            if with_model:
+                files = list(self.model.iterdir())
+                self._remote.upload(files, self.model.name)
+                fresh = {f"{self.model.name}/{file.name}" for file in files}
+                self._remote.remove(set(self._remote.names(self.model.name)) - fresh)
+            self._remote.write(MARKER, (self.path / MARKER).read_bytes())
+
+    def _upload_records(self) -> None:
+        with self._uploading:
+            self._lease.renew()
+            files = [*(self.path / name for name in _RECORDS), *self.path.glob("tensorboard/*")]
+            for file in filter(Path.exists, files if self._is_claimed else []):
+                status = file.stat()
+                if self._uploaded.get(file) != (version := (status.st_size, status.st_mtime_ns)):
+                    self._remote.write(file.relative_to(self.path).as_posix(), file.read_bytes())
+                    self._uploaded[file] = version
+
+    def _keep_up(self) -> None:
+        renewals = 0
+        while not self._closing.wait(RENEWAL_SECONDS):
+            renewals += 1
+            # A fault that lasts is reported by the next checkpoint, which goes the same way.
+            with suppress(PretrainError, OSError):
+                if renewals % _RENEWALS_PER_UPLOAD:
+                    self._lease.renew()
+                else:
+                    self._upload_records()

@@ -1,0 +1,91 @@
+import signal
+
+import pytest
+
+from pretrain import UserError
+from pretrain.cluster.cloud import read_cloud_start
+from pretrain.cluster.environment import carried_variables
+from pretrain.cluster.hostfile import Host, read_hostfile
+from tests.support.hosts import SYSTEM_PATH, Started, require
+from tests.support.processes import BIN, run, steps_logged
+from tests.support.workspace import ROOT, snapshot
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hostfile_as_people_write_it(tmp_path, encoding):
+    (tmp_path / "hosts").write_text("# ours\r\n\r\n  a.b\tslots = 8  # big\r\nme@10.0.0.2", encoding=encoding)
+    assert read_hostfile(tmp_path / "hosts") == [Host("a.b", 8), Host("me@10.0.0.2", None)]
+    assert len(read_hostfile(ROOT / "launch/hosts.example")) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a slots=1\nb slot=8", "line 2: cannot read 'b slot=8'"),
+        ("a slots=0", "line 1"),
+        ("-oProxyCommand=x slots=1", "line 1"),
+        ("a;b slots=1", "line 1"),
+        ("a slots=1\na slots=1", "line 2: a is listed twice"),
+        ("# none", "lists no host"),
+    ],
+)
+def test_a_malformed_hostfile_is_named_with_its_line(tmp_path, text, message):
+    (tmp_path / "hosts").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_hostfile(tmp_path / "hosts")
+
+
+def test_only_the_libraries_variables_travel(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("NCCL_DEBUG", "AWS_SECRET_ACCESS_KEY", "CUDA_VISIBLE_DEVICES", "DISPLAY"):
+        monkeypatch.setenv(name, "here")
+    (tmp_path / ".deepspeed_env").write_text('export NCCL_DEBUG="a=b"\n')
+    carried = carried_variables()
+    assert (carried["NCCL_DEBUG"], carried["AWS_SECRET_ACCESS_KEY"]) == ("a=b", "here")
+    assert not carried.keys() & {"CUDA_VISIBLE_DEVICES", "DISPLAY"}
+
+
+def test_a_platforms_flags_are_told_from_ours():
+    flags = "--data_url s3://x --init_method=tcp://h:6666 --steps 5 --rank 1 --debug --world_size 16 --nnodes 2"
+    start = read_cloud_start([*flags.split(), "--nproc_per_node=8", "--optimizer.lrr=1"])
+    assert (start.address, start.port, start.node, start.nodes, start.ranks_per_node) == ("h", 6666, 1, 2, 8)
+    assert start.arguments == ["--steps", "5", "--optimizer.lrr=1"]
+    assert start.ignored == ["--data_url", "--debug"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["env://", "tcp://h", "tcp://h:99999", "tcp://h:1 --rank 2 --world_size 2", "tcp://h:1 --nnodes two"]
+)
+def test_a_platforms_wrong_flags_are_refused(flags):
+    with pytest.raises(UserError):
+        read_cloud_start(["--init_method", *flags.split()])
+
+
+def test_the_scripts_are_clean_under_shellcheck():
+    require("shellcheck")
+    scripts = [*ROOT.glob("launch/*.sh"), *ROOT.glob("tests/support/*.sh"), ROOT / ".ci/run"]
+    done = run(["shellcheck", *scripts], env={"PATH": SYSTEM_PATH})
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.slow
+def test_localhost_needs_no_ssh_and_ctrl_c_saves_and_stops(workspace):
+    (workspace.folder / "hosts").write_text("localhost slots=2\n")
+    flags = ["--hostfile", workspace.folder / "hosts", *workspace.flags(steps=10**6)]
+    job = Started([BIN / "pretrain", "launch", *flags], {"PATH": str(BIN), "OMP_NUM_THREADS": "1"}, workspace.folder)
+    job.wait_for(lambda: steps_logged(workspace.folder / "run"))
+    job.process.send_signal(signal.SIGINT)
+    assert job.status() == 75, job.output
+    assert "2 ranks" in job.output
+    assert workspace.checkpoints() == [f"step-{workspace.series(key='step')[-1]}"]
+    assert sorted(path.name for path in workspace.folder.glob("run/logs/*/*")) == ["rank-0.log", "rank-1.log"]
+
+
+@pytest.mark.slow
+def test_a_mistake_is_not_restarted_and_no_log_lands_in_a_foreign_folder(workspace):
+    (workspace.folder / "run").mkdir()
+    (workspace.folder / "run/thesis.tex").write_text("mine")
+    done = run([BIN / "pretrain", "launch", "--restarts=2", *workspace.flags()])
+    assert done.returncode == 2
+    assert done.stdout.count("Error: ") == done.stdout.count("holds thesis.tex") == 1
+    assert snapshot(workspace.folder / "run") == {"thesis.tex": b"mine"}

@@ -1,0 +1,231 @@
+"""Remote storage, on a real S3 server and a real HTTP server, both on the loopback."""
+
+import http.server
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import suppress
+
+import pytest
+import torch
+from safetensors.torch import load
+
+import pretrain
+from pretrain import RunFailed, UserError
+from pretrain.errors import redact
+from pretrain.storage import mirror, remote
+from pretrain.storage.cache import Cache
+from tests.support.hosts import require
+from tests.support.processes import Job, free_port, wait_until
+from tests.support.workspace import SHAPE, StopAfter, engine_json
+
+SECRET = "a-secret-that-no-log-may-hold"
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """The server's files, and the variables that lead a client to it."""
+    require("weed")
+    s3fs = pytest.importorskip("s3fs")
+    folder, port = tmp_path_factory.mktemp("s3"), free_port()
+    user = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": SECRET}], "actions": ["Admin"]}
+    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+    command = ["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+    command += ["-s3", f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
+    command += [f"-s3.config={folder}/users.json", "-master.volumeSizeLimitMB=64", "-volume.max=100"]
+    command += [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
+    variables = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
+    with (folder / "log").open("w") as log, pytest.MonkeyPatch.context() as patch:
+        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+        for name, value in variables.items():
+            patch.setenv(name, value)
+
+        def is_up():
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                return True
+            assert server.poll() is None, (folder / "log").read_text()
+
+        try:
+            wait_until(is_up)
+            files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+            files.mkdir("bucket")
+            yield files, variables
+        finally:
+            server.kill()
+            server.wait()
+
+
+@pytest.mark.slow
+def test_a_run_on_s3_is_killed_loses_its_disks_and_resumes(workspace, s3):
+    files, variables = s3
+    first = workspace.train("first", model__overrides=SHAPE).output / "model"
+    files.put(str(first), "bucket/in put/model", recursive=True)
+    files.put(str(workspace.corpus), "bucket/in put/text/a.jsonl")
+    files.put(str(workspace.vocabulary), "bucket/in put/vocab.txt")
+    settings = {"model__overrides": {}, "steps": 40, "checkpoint__every": 4, "checkpoint__keep": 2, "eval_every": 10}
+    settings["deepspeed"] = engine_json(2)
+    assert Job(workspace.folder, workspace.flags("calm", **settings, model__name=first), 2).statuses() == [0, 0]
+    settings |= {"output": "s3://bucket/run", "model__name": "s3://bucket/in put/model"}
+    settings |= {"data__train": "s3://bucket/in put/text/*.jsonl", "tokenizer__name": "s3://bucket/in put/vocab.txt"}
+
+    def start():
+        """Each rank has a disk of its own."""
+        disks = workspace.folder / "disks"
+        shutil.rmtree(disks, ignore_errors=True)
+        return Job(
+            workspace.folder, lambda r: workspace.flags(**settings, data__cache=disks / str(r)), 2, variables=variables
+        )
+
+    killed = start()
+    killed.wait_for(lambda: "step-8 in" in killed.output)
+    assert killed.kill() == [-9, -9], killed.output
+    files.pipe("bucket/run/checkpoints/step-38/rank-00005-000.safetensors", b"an upload that broke off")
+    resumed = start()
+    assert resumed.statuses() == [0, 0], resumed.output
+    assert "Resuming from step" in resumed.output
+    lines = [json.loads(line) for line in files.cat("bucket/run/metrics.jsonl").splitlines()]
+    for key in ("loss", "eval_loss"):
+        assert [line[key] for line in lines if key in line] == workspace.series("calm", key)
+    exported = load(files.cat("bucket/run/model/model.safetensors"))
+    torch.testing.assert_close(exported, workspace.weights("calm"), rtol=0, atol=0)
+    names = [name.removeprefix("bucket/run/") for name in files.find("bucket/run")]
+    assert {name.split("/")[1] for name in names if name.startswith("checkpoints")} == {"step-36", "step-40"}
+    assert {"config.yaml", "train.log", "tensorboard", "run.json"} < {name.split("/")[0] for name in names}
+    assert not any(SECRET.encode() in files.cat(f"bucket/run/{name}") for name in names)
+    again = start()
+    assert again.statuses() == [0, 0], again.output
+    assert "has finished, at step 40. Its model is in s3://bucket/run/model" in again.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "variable", "words"),
+    [
+        ({"output": "s3://bucket/x"}, {"AWS_SECRET_ACCESS_KEY": "wrong"}, "Access to s3://bucket/x is denied"),
+        ({"model__name": "s3://bucket/absent"}, {}, "s3://bucket/absent matches no file"),
+    ],
+)
+def test_wrong_credentials_and_places_are_named(workspace, s3, setting, variable, words):
+    job = Job(workspace.folder, workspace.flags(**setting), variables=s3[1] | variable)
+    assert job.statuses() == [2], job.output
+    assert words in job.output
+    assert "Traceback" not in job.output
+
+
+def test_any_url_can_be_the_output_and_a_damaged_checkpoint_there_is_passed_over(workspace, capsys):
+    settings = {"output": f"file://{workspace.folder}/run", "checkpoint__every": 2, "model__overrides": SHAPE}
+    workspace.train("calm", model__overrides=SHAPE)
+    workspace.train(callbacks=[StopAfter(4)], **settings)
+    next(workspace.folder.glob("run/checkpoints/step-4/*.safetensors")).write_bytes(b"")
+    shutil.rmtree(workspace.folder / "cache")
+    workspace.train(**settings)
+    assert f"{settings['output']}/checkpoints/step-4 is damaged" in capsys.readouterr().out
+    assert workspace.series() == workspace.series("calm")
+    for start in (settings["output"], f"{settings['output']}/checkpoints/step-6"):
+        shutil.rmtree(workspace.folder / "second", ignore_errors=True)
+        workspace.train("second", model__name=start, tokenizer__name=None, optimizer__lr=0)
+        torch.testing.assert_close(workspace.weights("second"), workspace.weights("calm"), rtol=0, atol=0)
+
+
+def test_a_slow_upload_does_not_stall_the_steps(workspace, monkeypatch):
+    reached_step_5, real = threading.Event(), mirror.RemoteFolder.upload
+    callback = pretrain.Callback()
+    callback.on_log = lambda metrics: metrics["step"] == 5 and reached_step_5.set()
+
+    def upload(*arguments):
+        assert reached_step_5.wait(60)
+        real(*arguments)
+
+    monkeypatch.setattr(mirror.RemoteFolder, "upload", upload)
+    for background in (True, False):
+        reached_step_5.clear()
+        output = f"file://{workspace.folder}/{background}"
+        assert workspace.train(
+            "", [callback], output=output, checkpoint__every=3, checkpoint__background=background
+        ).finished
+
+
+def test_two_runs_cannot_write_one_url(workspace, monkeypatch):
+    monkeypatch.setattr("pretrain.training.remote_run_folder.RENEWAL_SECONDS", 0.1)
+    output, refusals = f"file://{workspace.folder}/run", []
+
+    class Intrude(pretrain.Callback):
+        def on_log(self, metrics):
+            if metrics["step"] == 1:
+                with pytest.raises(UserError, match="another run is using") as refusal:
+                    workspace.train(output=output, data__cache=workspace.folder / "another disk")
+                refusals.append(refusal)
+
+    assert workspace.train(callbacks=[Intrude()], output=output).finished
+    assert refusals
+    first, second = (mirror.Lease(mirror.RemoteFolder(output)) for _ in range(2))
+    first.renew()
+    second.renew()
+    with pytest.raises(RunFailed, match="taken over"):
+        first.renew()
+
+
+def test_a_url_that_holds_something_else_is_left_alone(workspace):
+    with pytest.raises(UserError, match="is not a run's folder"):
+        workspace.train(output=f"file://{workspace.folder}")
+
+
+def test_a_download_that_breaks_off_goes_on_where_it_stopped(tmp_path, monkeypatch):
+    pytest.importorskip("aiohttp")
+    content, starts = random.Random(0).randbytes(5000), []
+
+    class Flaky(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self, status=200, length=5000, **headers):
+            self.send_response(status)
+            for name, value in {"Content-Length": length, "ETag": '"1"', "Accept-Ranges": "bytes", **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+
+        def do_GET(self):
+            first, last = map(int, self.headers.get("Range", "bytes=0-4999").removeprefix("bytes=").split("-"))
+            starts.append(first)
+            self.do_HEAD(206, last + 1 - first, **{"Content-Range": f"bytes {first}-{last}/5000"})
+            self.wfile.write(content[first : first + 9 if len(starts) == 3 else last + 1])
+
+    monkeypatch.setattr(remote, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(remote, "_PAUSES", (0,))
+    monkeypatch.setitem(os.environ, "NO_PROXY", "127.0.0.1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Flaky) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/a.bin?signature="
+        paths = {remote.stage(url + signature, "key", Cache(tmp_path)) for signature in ("one", "two")}
+        server.shutdown()
+    (path,) = paths
+    assert path.endswith("/a.bin")
+    assert (tmp_path / path).read_bytes() == content
+    assert starts == [0, 1000, 2000, 2000, 3000, 4000]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("at sftp://me:p@ss@host/a b", "at sftp://***@host/a b"),
+        ("- 'https://h/a.txt?X-Amz-Signature=abc&x=1' next", "- 'https://h/a.txt?***' next"),
+        ("s3://bucket/part-?.txt and me@host", "s3://bucket/part-?.txt and me@host"),
+    ],
+)
+def test_secrets_in_urls_are_hidden(text, shown):
+    assert redact(text) == shown
+
+
+def test_a_secret_in_a_url_reaches_no_file_of_the_run(workspace, capsys):
+    remote.connect("memory://")[0].pipe(f"/me:{SECRET}@store/vocab.txt", workspace.vocabulary.read_bytes())
+    output = workspace.train(tokenizer__name=f"memory://me:{SECRET}@store/vocab.txt").output
+    assert "memory://***@store" in (output / "config.yaml").read_text()
+    assert not [file for file in output.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+    assert SECRET not in capsys.readouterr().out
