@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 # Most of what is installed is never imported, and compiling it all takes a minute.
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# In the order of their paths, the longest files come early.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test quick lint
 

@@ -1,6 +1,7 @@
 """Experiments from YAML files and flags, and back to YAML."""
 
 import dataclasses
+import functools
 import json
 import re
 import types
@@ -23,21 +24,21 @@ _OVERRIDES = "--model.overrides"
 
 def load_experiment(*configs: str | Path, flags: Sequence[str] = ()) -> Experiment:
     """Layer experiment files or shipped recipes, then flags such as `--optimizer.lr=3e-4`."""
-    return parse(experiment_parser("pretrain"), [*(f"--config={config}" for config in configs), *flags])[0]
+    return parse(_plain_parser(), [*(f"--config={config}" for config in configs), *flags])[0]
 
 
 def dump_experiment(experiment: Experiment) -> str:
-    return experiment_parser("pretrain").dump(_as_namespace(experiment), skip_unset=False)
+    return _plain_parser().dump(_as_namespace(experiment), skip_unset=False)
 
 
 def experiment_from_text(text: str) -> Experiment:
     """The inverse of `dump_experiment`."""
-    return _as_dataclass(Experiment, experiment_parser("pretrain").parse_string(text))
+    return _as_dataclass(Experiment, _plain_parser().parse_string(text))
 
 
 def checked_copy(experiment: Experiment) -> Experiment:
     """A copy whose types are checked as a file's are, for experiments that a program made."""
-    parser = experiment_parser("pretrain")
+    parser = _plain_parser()
     try:
         return _as_dataclass(Experiment, parser.parse_object(_as_namespace(experiment)))
     except ArgumentError as error:
@@ -51,6 +52,11 @@ def experiment_parser(program: str, description: str | None = None) -> ArgumentP
     parser.add_argument("--config", action="config", help="An experiment file or a shipped recipe. Later ones win.")
     parser.add_class_arguments(Experiment)
     return parser
+
+
+@functools.cache
+def _plain_parser() -> ArgumentParser:
+    return experiment_parser("pretrain")  # slow to make: it reads the docstrings from the source
 
 
 def parse(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Experiment, Namespace]:
