@@ -2,9 +2,10 @@
 # DeepSpeed's own runner, over pdsh:  launch/pdsh.sh hosts run.yaml
 # pdsh passes arguments through a shell, so this takes a file and no flags. Do not interrupt it on hosts that you
 # share: the runner then ends every DeepSpeed job there. `pretrain launch` has neither fault.
+# Put variables that the ranks need, such as AWS_*, in .deepspeed_env, without blank lines or comments.
 set -euo pipefail
 
-if [[ $# -ne 2 || "$PWD$2" =~ [^[:alnum:]_./+-] ]]; then
+if [[ $# -ne 2 || ! -f $1 || "$PWD$2" =~ [^[:alnum:]_./+-] ]]; then
     echo "usage: $0 HOSTFILE EXPERIMENT, with no spaces or quotes in its path or the working folder's" >&2
     exit 2
 fi

@@ -18,7 +18,7 @@ if __name__ == "__main__" and Path(sys.path[0]).resolve() == Path(__file__).reso
 
 from pretrain.cluster.notes import is_supervised, note_end, note_start
 from pretrain.commands import dispatch
-from pretrain.errors import INTERRUPTED, PretrainError
+from pretrain.errors import INTERRUPTED, PretrainError, redact
 
 _SECONDS_FOR_FIRST_RANK = 5
 
@@ -53,7 +53,7 @@ def run() -> None:
     try:
         status = main(sys.argv[1:])
     except Exception:  # noqa: BLE001
-        traceback.print_exc()
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
     for number in stop_signals:
         signal.signal(number, signal.SIG_IGN)  # a late one must not change the status
     note_end(status)

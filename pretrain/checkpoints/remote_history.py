@@ -11,6 +11,7 @@ from pathlib import Path
 from pretrain.checkpoints.format import MANIFEST, Checkpoint, RunState, read_manifest
 from pretrain.checkpoints.history import CHECKPOINTS, History
 from pretrain.distributed import Ranks
+from pretrain.errors import RunFailed
 from pretrain.storage.cache import Cache
 from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import stage
@@ -20,9 +21,17 @@ _DAMAGED = f"damaged-{MANIFEST}"
 
 
 class RemoteHistory(History):
-    def __init__(self, remote: RemoteFolder, scratch: Path, before_commit: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        remote: RemoteFolder,
+        scratch: Path,
+        before_writing: Callable[[], None] = lambda: None,
+        before_commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Both are called on the main rank, and may raise to prevent what follows."""
         super().__init__(scratch)
-        self._remote, self._scratch, self._before_commit = remote, scratch, before_commit
+        self._remote, self._scratch = remote, scratch
+        self._before_writing, self._before_commit = before_writing, before_commit
         self.location = f"{remote.url}/{CHECKPOINTS}"
 
     def steps(self) -> list[int]:
@@ -34,6 +43,9 @@ class RemoteHistory(History):
         return Checkpoint.open_verified(path, ranks, self.name_of(step))
 
     def draft_for(self, step: int, ranks: Ranks) -> Path:
+        with ranks.together():
+            if ranks.is_main:
+                self._before_writing()
         # Every rank is past resuming by now, and a killed run may have left its draft.
         for stale in (self._scratch / "incoming", draft := self._scratch / "outgoing" / str(ranks.rank)):
             shutil.rmtree(stale, ignore_errors=True)
@@ -46,6 +58,9 @@ class RemoteHistory(History):
     def commit(self, draft: Path, step: int) -> None:
         self._before_commit()
         self._remote.upload([file for file in draft.iterdir() if file.name != MANIFEST], _folder(step))
+        listed = read_manifest((draft / MANIFEST).read_bytes(), self.name_of(step))["files"]
+        if missing := sorted(listed.keys() - set(self._files().get(step, ()))):
+            raise RunFailed(f"{self.name_of(step)} lacks {missing[0]}.", "Check that all hosts reach the same store.")
         self._remote.upload([draft / MANIFEST], _folder(step))
 
     def clear_after(self, step: int) -> None:

@@ -28,6 +28,8 @@ MARK = "pretrain-agent "
 
 _POLL_SECONDS = 0.1
 _SECONDS_FOR_ABANDONED_RANKS = 30
+# After a cut in the network, sshd may keep the input open for hours.
+_SECONDS_WITHOUT_SUPERVISOR = 60
 
 
 def send(event: str, **fields: Any) -> None:
@@ -44,11 +46,11 @@ class Ranks:
         self._read_up_to = dict.fromkeys(self._running, 0)
         self._stopped_for = dict.fromkeys(self._running, 0.0)
         (folder / "experiment.yaml").write_text(order["experiment"], encoding="utf-8")
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        # The launcher overwrites CUDA_VISIBLE_DEVICES with a host's entry here.
-        layout = {str(node): list(range(slots)) for node, slots in enumerate(order["slots"])}
-        if len(visible) >= len(order["ranks"]) and all(visible):
-            layout[str(order["node"])] = visible[: len(order["ranks"])]  # type: ignore[assignment]
+        # The launcher overwrites CUDA_VISIBLE_DEVICES with a host's entry here. CUDA reads no further than a -1.
+        layout: dict[str, list[Any]] = {str(node): list(range(slots)) for node, slots in enumerate(order["slots"])}
+        if "CUDA_VISIBLE_DEVICES" in os.environ:
+            allowed = [device for device in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if device]
+            layout[str(order["node"])] = (allowed + [-1] * len(order["ranks"]))[: len(order["ranks"])]
         command = [
             *(sys.executable, "-m", "deepspeed.launcher.launch", "--quiet", "--module", "--no_local_rank"),
             f"--world_info={base64.urlsafe_b64encode(json.dumps(layout).encode()).decode()}",
@@ -61,7 +63,7 @@ class Ranks:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=os.environ | {FOLDER_VARIABLE: str(folder)},
+                env=os.environ | {FOLDER_VARIABLE: str(folder), "PRETRAIN_RANKS_HAVE_LOGS": "1"},
                 start_new_session=True,
                 preexec_fn=die_with_parent,
             )
@@ -161,14 +163,18 @@ def serve() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, lambda *_: orders.put("stop"))
     with tempfile.TemporaryDirectory(prefix="pretrain-") as folder:
-        ranks, is_stopping, deadline = Ranks(order, Path(folder)), False, float("inf")
+        ranks, is_stopping, deadline, silence = Ranks(order, Path(folder)), False, float("inf"), 0.0
         threading.Thread(target=listen, daemon=True).start()
         try:
             while ranks.report() and time.monotonic() < deadline:
-                with suppress(queue.Empty):
-                    wish, is_stopping = orders.get(timeout=_POLL_SECONDS), True
-                    allowed = {"kill": 0, "abandoned": _SECONDS_FOR_ABANDONED_RANKS}.get(wish, float("inf"))
-                    deadline = min(deadline, time.monotonic() + allowed)
+                try:
+                    wish, silence = orders.get(timeout=_POLL_SECONDS), 0.0
+                except queue.Empty:
+                    silence += _POLL_SECONDS
+                    wish = "abandoned" if silence > _SECONDS_WITHOUT_SUPERVISOR else "go on"
+                is_stopping |= wish != "go on"
+                allowed = {"kill": 0, "abandoned": _SECONDS_FOR_ABANDONED_RANKS}.get(wish, float("inf"))
+                deadline = min(deadline, time.monotonic() + allowed)
                 if is_stopping:
                     ranks.ask_to_stop()
         finally:

@@ -4,7 +4,7 @@ import itertools
 import queue
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +15,11 @@ from pretrain.config import Experiment
 from pretrain.distributed.timeouts import hang_seconds, silence_limit
 from pretrain.errors import INTERRUPTED, LOST_CONTACT, redact
 from pretrain.experiment_files import dump_experiment
+from pretrain.training.stopping import StopRequests
 
 # After the first failure, the time for its cause to come in from the other hosts.
 _SECONDS_TO_HEAR_OTHERS = 3
+_SECONDS_BETWEEN_GREETINGS = 5
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Attempt:
         self._shown_rank = min(self._running)
         self._endings: list[Ending] = []
 
-    def run(self, command: Sequence[str], experiment: Experiment, is_stop_wanted: Callable[[], bool]) -> int:
+    def run(self, command: Sequence[str], experiment: Experiment, stop: StopRequests) -> int:
         """The job's exit status."""
         layout = self._layout
         order: dict[str, Any] = {
@@ -82,10 +84,14 @@ class Attempt:
         order |= {"silence_limit": silence_limit(hang_seconds(experiment.hang_timeout))}
         for link, node in self._nodes.items():
             link.send(order | {"node": node, "ranks": list(layout.ranks_of(node))})
-        has_asked, deadline = False, float("inf")
-        while self._running and time.monotonic() < deadline:
+        has_asked, deadline, next_greeting = False, float("inf"), 0.0
+        while self._running and time.monotonic() < deadline and not stop.is_insisting:
+            if time.monotonic() > next_greeting:
+                next_greeting = time.monotonic() + _SECONDS_BETWEEN_GREETINGS
+                for link in self._nodes:
+                    link.send({"do": "go on"})
             self._take_event(timeout=0.1)
-            if is_stop_wanted() and not has_asked:
+            if stop.reason and not has_asked:
                 has_asked = True
                 for link in self._nodes:
                     link.send({"do": "stop"})
@@ -96,7 +102,7 @@ class Attempt:
         while self._take_event(timeout=0.1):
             pass
         self._logs.close()
-        return self._verdict()
+        return INTERRUPTED if stop.is_insisting else self._verdict()
 
     def _take_event(self, timeout: float) -> bool:
         try:

@@ -55,12 +55,9 @@ def read_cloud_start(arguments: Sequence[str]) -> CloudStart:
         raise UserError(f"--init_method is {platform['init_method']!r}.", "Write tcp://HOST:PORT.")
     node, size, per_node = count("rank", 0) or 0, count("world_size", 1), count("nproc_per_node", 1)
     nodes = count("nnodes", 1) or size or 1
-    # Platforms count --world_size in nodes; people, in ranks.
-    if size not in (None, nodes, nodes * (per_node or 1)) or node >= nodes:
-        raise UserError(
-            f"--rank {node} and --world_size {size} do not fit {nodes} nodes.",
-            "--rank is this node's number, from 0; --nnodes and --world_size count the nodes.",
-        )
+    # Platforms count --world_size in nodes and people in ranks, so --nnodes decides where it is given.
+    if node >= nodes:
+        raise UserError(f"--rank is {node}, but there are {nodes} nodes.", "It is this node's number, from 0.")
     master = urlsplit(platform["init_method"])
     try:
         return CloudStart(str(master.hostname), master.port or 0, node, nodes, per_node, ours, ignored)

@@ -20,8 +20,9 @@ from pretrain.config import Experiment
 from pretrain.distributed.timeouts import hang_seconds
 from pretrain.distributed.watchdog import watched
 from pretrain.experiment_files import dump_experiment
-from pretrain.storage.atomic import writing
+from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
+from pretrain.training.stopping import StopRequests
 
 _MEBIBYTES = {"cpu": 16, "cuda": 512}
 _ROUNDS = 5
@@ -38,7 +39,7 @@ def examine(experiment: Experiment, hosts: Sequence[Host], address: str | None, 
         say("all hosts")
         logs = RankLogs(replace(experiment, output=None))
         attempt = Attempt(links, answering, Layout.of(answering, address, port), logs)
-        return min(1, attempt.run(["doctor"], replace(experiment, hang_timeout=_PATIENCE), lambda: False))
+        return min(1, attempt.run(["doctor"], replace(experiment, hang_timeout=_PATIENCE), StopRequests(None)))
 
 
 def examine_together(experiment: Experiment) -> int:
@@ -49,7 +50,7 @@ def examine_together(experiment: Experiment) -> int:
         ranks.pulse.is_watched = True
         routes = dict(zip(ranks.hosts, ranks.gather(os.environ.get("GLOO_SOCKET_IFNAME", "?")), strict=True))
         findings = {"network": (", ".join(f"{host} over {name}" for host, name in routes.items()), "")}
-        if experiment.output and not is_url(experiment.output):
+        if experiment.output:
             findings["output"] = _shared_output(experiment.output, ranks)
         findings["all-reduce"] = _all_reduce(ranks)
     for name, finding in findings.items() if ranks.is_main else ():
@@ -86,15 +87,19 @@ def _report(link: Link, first: Link) -> bool:
 
 
 def _shared_output(output: str, ranks: distributed.Ranks) -> tuple[str, str]:
-    token = ranks.gather(existing_parent(output) / f".doctor.{uuid.uuid4().hex}.partial")[0]
-    with ranks.together(), writing(token.parent):
+    name = ranks.gather(f".doctor.{uuid.uuid4().hex}.partial")[0]
+    place = output if is_url(output) else f"file://{existing_parent(output)}"
+    with ranks.together():
+        folder = RemoteFolder(place)
         if ranks.is_main:
-            token.touch()
-    seen = ranks.gather(token.parent.is_dir() and token in token.parent.iterdir())
+            folder.write(name, b"here")
+    with ranks.together():
+        sees = folder.read(name) is not None
+    seen = ranks.gather(sees)
     if ranks.is_main:
-        token.unlink()
+        folder.remove([name])
     if blind := [rank for rank, sees in enumerate(seen) if not sees]:
-        return f"{token.parent} is another disk for {ranks.name(blind)}", "Use a shared file system, or a URL."
+        return f"{folder.url} is another place for {ranks.name(blind)}", "Use a shared file system, or one URL."
     return "all ranks see one folder", ""
 
 

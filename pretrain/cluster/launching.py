@@ -1,5 +1,6 @@
 """Running a job on a list of hosts, again after a failure if so asked."""
 
+import time
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -12,9 +13,11 @@ from pretrain.errors import INTERRUPTED, RunFailed, UserError
 from pretrain.training.stopping import StopRequests
 from pretrain.training.validation import validate
 
+_SECONDS_TO_RECOVER = 60
+
 
 def launch(
-    command: str,
+    command: Sequence[str],
     experiment: Experiment,
     hosts: Sequence[Host],
     restarts: int = 0,
@@ -39,7 +42,11 @@ def launch(
             own = layout or Layout.of(answering, address if links.all[0].ready else None, port)
             with stop.listening():
                 attempt = Attempt(links, answering, own, RankLogs(experiment))
-                status = attempt.run([command], experiment, lambda: bool(stop.reason))
-        if status in (0, INTERRUPTED, UserError.exit_status) or stop.reason:
+                status = attempt.run(command, experiment, stop)
+        # Settings that have worked once are not wrong now: a store or a host is not back yet.
+        is_mistake = status == UserError.exit_status and not restart
+        if status in (0, INTERRUPTED) or is_mistake or stop.reason:
             break
+        if status == UserError.exit_status and restart < restarts:
+            time.sleep(_SECONDS_TO_RECOVER)
     return status

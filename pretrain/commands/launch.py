@@ -13,8 +13,11 @@ def run(arguments: Sequence[str]) -> int:
     parser = experiment_parser("pretrain launch", __doc__)
     add_host_flags(parser)
     parser.add_argument("--restarts", type=NonNegativeInt, default=0, help="Resume after up to this many failures.")
+    if command == "prepare":
+        parser.add_argument("--json", action="store_true", help="End with one JSON object.")
     experiment, flags = parse(parser, rest)
     hosts = hosts_of(flags)
     from pretrain.cluster.launching import launch
 
-    return launch(command, experiment, hosts, flags.restarts, flags.master_addr, flags.master_port)
+    words = [command, "--json"] if flags.get("json") else [command]
+    return launch(words, experiment, hosts, flags.restarts, flags.master_addr, flags.master_port)

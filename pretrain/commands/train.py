@@ -28,4 +28,4 @@ def _start_this_node(arguments: Sequence[str]) -> int:
 
     slots = start.ranks_per_node or (experiment.device != "cpu" and torch.cuda.device_count()) or 1
     layout = Layout([slots] * start.nodes, start.address, start.port, first_node=start.node)
-    return launch("train", experiment, [Host("localhost", slots)], layout=layout)
+    return launch(["train"], experiment, [Host("localhost", slots)], layout=layout)

@@ -3,7 +3,11 @@
 import json
 import os
 import socket
+import threading
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 
@@ -34,10 +38,14 @@ def join(device_setting: str, patience: float = 600) -> Ranks:
         if not dist.is_initialized():
             _start_group(placement, "nccl" if wants_gpu and torch.cuda.is_available() else "gloo", patience)
         ranks = Ranks(dist.get_rank(), dist.get_world_size(), 1, torch.device("cpu"))
-        if ranks.size > 1:
-            main, background = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
-            ranks = replace(ranks, channel=main, background_channel=background)
-        hosts = ranks.gather(socket.gethostname())
+        with _connecting(placement):
+            channels = [
+                dist.new_group(backend="gloo", timeout=timedelta(seconds=patience)) for _ in range(2 * (ranks.size > 1))
+            ]
+            ranks = replace(ranks, channel=channels[0], background_channel=channels[1]) if channels else ranks
+            hosts = ranks.gather(socket.gethostname())
+        for channel in channels:
+            dist.distributed_c10d._set_pg_timeout(_PATIENCE, channel)
         ranks = replace(ranks, hosts=hosts, local_size=placement.local_size or hosts.count(hosts[ranks.rank]))
         with ranks.together():
             device = _take_gpu(placement.local_rank, ranks.local_size) if wants_gpu else ranks.device
@@ -64,21 +72,28 @@ def _start_group(placement: Placement, backend: str, patience: float) -> None:
     else:
         _store, _meetings = _store or _open_store(placement, patience), _meetings + 1
         store = dist.PrefixStore(f"pretrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_meetings}", _store)
-        main_address = _meet(store, placement, patience)
+        with _connecting(placement):
+            main_address = _meet(store, placement, patience)
     # Left alone, gloo listens wherever the host's own name points, which is often the loopback.
     if interface := interface_towards(main_address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    try:
+    with _connecting(placement):
         timeout = _PATIENCE if backend == "nccl" else timedelta(seconds=patience)
         dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.size, timeout=timeout)
+    if backend == "gloo":
+        dist.distributed_c10d._set_pg_timeout(_PATIENCE)
+
+
+@contextmanager
+def _connecting(placement: Placement) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         raise UserError(
             f"Rank {placement.rank} on {socket.gethostname()} cannot connect to the others: {brief(error)}",
-            f"It used the interface {os.environ.get('GLOO_SOCKET_IFNAME')}. Set GLOO_SOCKET_IFNAME to one that "
-            "reaches them, and open the firewall between the hosts.",
+            "See rank 0's output. Open the firewall between the hosts, and if "
+            f"{os.environ.get('GLOO_SOCKET_IFNAME', 'the default')} is the wrong interface, set GLOO_SOCKET_IFNAME.",
         ) from error
-    if backend == "gloo":
-        dist.distributed_c10d._set_pg_timeout(_PATIENCE)
 
 
 def _open_store(placement: Placement, patience: float) -> dist.Store:
@@ -88,7 +103,9 @@ def _open_store(placement: Placement, patience: float) -> dist.Store:
         if not is_server:
             _await_listener(placement, patience)
         timeout = timedelta(seconds=patience)
-        return dist.TCPStore(placement.address, placement.port, None, is_server, timeout, wait_for_workers=False)
+        return _within(
+            patience, lambda: dist.TCPStore(placement.address, placement.port, None, is_server, timeout, False)
+        )
     except (RuntimeError, OSError) as error:
         if "EADDRINUSE" in str(error):
             raise UserError(
@@ -99,6 +116,23 @@ def _open_store(placement: Placement, patience: float) -> dist.Store:
             f"{here} did not reach rank 0 at {place} in {patience:g} s: {brief(error)}",
             "Check that rank 0 started, and MASTER_ADDR and the firewall. hang_timeout sets how long to wait.",
         ) from error
+
+
+def _within(seconds: float, connect: Callable[[], dist.Store]) -> dist.Store:
+    """The client waits for ever on a port that another program has."""
+    outcome: Future[dist.Store] = Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(connect())
+        except RuntimeError as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    try:
+        return outcome.result(seconds)
+    except TimeoutError:
+        raise OSError("something else answers there.") from None
 
 
 def _await_listener(placement: Placement, patience: float) -> None:
@@ -132,7 +166,9 @@ def _meet(store: dist.Store, placement: Placement, patience: float) -> str:
 
 def _take_gpu(local_rank: int, local_size: int) -> torch.device:
     count = torch.cuda.device_count()
-    is_bound = count == 1 and ("SLURM_GPUS_PER_TASK" in os.environ or "SLURM_TRES_PER_TASK" in os.environ)
+    is_bound = count == 1 and (
+        "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    )
     if local_rank >= count and not is_bound:
         raise UserError(
             f"device: {local_size} ranks on a host need a GPU each, but PyTorch sees {count}.",

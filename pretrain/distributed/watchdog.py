@@ -31,7 +31,8 @@ _watches = itertools.count()
 @contextmanager
 def watched(ranks: Ranks, hang_timeout: float, note: Callable[[str], None]) -> Iterator[None]:
     """`note` gets the last words. A rank counts as stuck only while `ranks.pulse.is_watched`."""
-    watchdog = _Watchdog(ranks, hang_timeout, note) if ranks.size > 1 else None
+    # A lone process without a launcher may be a notebook, or stand in a debugger.
+    watchdog = _Watchdog(ranks, hang_timeout, note) if ranks.size > 1 or "WORLD_SIZE" in os.environ else None
     try:
         yield
     except RuntimeError as error:
@@ -114,7 +115,7 @@ class _Watchdog:
         if min(idle_times) <= self._hang_timeout:
             return None
         behind = [rank for rank, position in enumerate(positions) if position == min(positions)]
-        who = "all ranks hang at one point" if len(behind) == len(beats) else f"{self._ranks.name(behind)} hangs"
+        who = "all ranks hang at one point" if len(behind) == len(beats) > 1 else f"{self._ranks.name(behind)} hangs"
         return f"No progress for {self._hang_timeout:g} s: {who}."
 
     def _end(self, verdict: str) -> None:

@@ -1,8 +1,8 @@
 """From a user's JSON to what DeepSpeed is given: each setting that would train wrongly is mended or refused."""
 
 import copy
+import itertools
 import logging
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,9 +140,11 @@ class EngineSettings:
             raise json_file.error("zero_optimization.offload_optimizer", "has no effect on stage 0.", "Use stage 1.")
         if self.weight_group > 1 and self.stage < 3:
             raise json_file.error(_HPZ, "has no effect below stage 3.", "Use stage 3, or remove it.")
-        is_uneven = _HPZ in json_file.automatic and len(set(Counter(ranks.hosts).values())) > 1
-        if is_uneven or ranks.size % self.weight_group:
-            raise json_file.error(_HPZ, "needs groups of one size.", "Give each host as many ranks, or remove it.")
+        runs = {len(list(run)) for _, run in itertools.groupby(ranks.hosts)}
+        if ranks.size % self.weight_group or (_HPZ in json_file.automatic and runs != {self.weight_group}):
+            raise json_file.error(
+                _HPZ, "needs groups of one size.", "Give each host as many ranks, numbered in a row, or remove it."
+            )
         if "16" in str(self.for_deepspeed().get("data_types")):
             log.warning("%s sums gradients in half precision, which can lose much of them", json_file.name)
         if self.dtype != torch.float32 and fastest_dtype(ranks.device) not in (self.dtype, torch.bfloat16):

@@ -74,9 +74,14 @@ class RemoteFolder:
             self._filesystem.mv(f"{path}.partial", path)
 
         try:
-            retrying(f"{self.url}/{name}", into_object_store if self._filesystem.async_impl else into_folders)
+            retrying(
+                f"{self.url}/{name}",
+                into_object_store if self._filesystem.async_impl else into_folders,
+                not self._has_answered,
+            )
         except FileNotFoundError as error:
             raise UserError(f"Cannot write {self.url}: {brief(error)}", "Create the bucket first.") from error
+        self._has_answered = True
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")

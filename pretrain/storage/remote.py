@@ -4,6 +4,7 @@ import logging
 import os
 import posixpath
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ Value = TypeVar("Value")
 
 TRANSFERS = 8
 _BLOCK_BYTES = 1 << 23
-_PAUSES = (1, 3, 10, 30)
+_PAUSES = (1, 3, 10, 30, 60, 60, 60, 60, 60, 60)
 _SECONDS_BETWEEN_REPORTS = 10
 _VERSION_FIELDS = ("ETag", "etag", "blob_id", "generation", "LastModified", "Last-Modified", "mtime", "created")
 _CREDENTIALS = "Check the address and the credentials, which come from the environment (for S3, AWS_*)."
@@ -55,8 +56,9 @@ def retrying(url: str, action: Callable[[], Value], is_first_contact: bool = Fal
             raise UserError(f"Access to {url} is denied: {brief(error)}", _CREDENTIALS) from error
         except Exception as error:  # each file system has errors of its own
             if not pauses:
-                kind = UserError if is_first_contact else RunFailed
-                raise kind(f"Cannot reach {url}: {brief(error)}", _CREDENTIALS) from error
+                if is_first_contact:
+                    raise UserError(f"Cannot reach {url}: {brief(error)}", _CREDENTIALS) from error
+                raise RunFailed(f"Lost {url}: {brief(error)}", "Run the same command when it is back.") from error
             log.warning("%s: %s. Trying again in %d s", url, brief(error).rstrip("."), pauses[0])
             time.sleep(pauses.pop(0))
 
@@ -110,13 +112,13 @@ def list_files(url: str, key: str) -> list[RemoteFile]:
     return [RemoteFile.of(filesystem, files[name]) for name in sorted(files)]
 
 
-def fetch(file: RemoteFile, cache: Cache) -> Path:
+def fetch(file: RemoteFile, cache: Cache, cancelled: threading.Event | None = None) -> Path:
     """A local copy with the same name. A download that broke off goes on where it stopped."""
 
     def download(draft: Path) -> None:
         # The cache's lock is held, and this name outlives a killed process.
         partial = draft.with_name(f"{digest(file.identity)}.download")
-        download_to(file, partial)
+        download_to(file, partial, cancelled or threading.Event())
         draft.mkdir()
         partial.rename(draft / file.name)
 
@@ -124,8 +126,12 @@ def fetch(file: RemoteFile, cache: Cache) -> Path:
 
 
 def fetch_all(files: Sequence[RemoteFile], cache: Cache) -> list[Path]:
+    cancelled = threading.Event()
     with ThreadPoolExecutor(TRANSFERS) as pool:
-        return list(pool.map(lambda file: fetch(file, cache), files))
+        try:
+            return list(pool.map(lambda file: fetch(file, cache, cancelled), files))
+        finally:
+            cancelled.set()  # else Ctrl-C, or one file's failure, would wait for all the others
 
 
 def stage(name: str, key: str, cache: Cache) -> str:
@@ -152,7 +158,7 @@ def place_below(folder: Path, relative: str) -> Path:
     return folder / relative
 
 
-def download_to(file: RemoteFile, path: Path) -> None:
+def download_to(file: RemoteFile, path: Path, cancelled: threading.Event) -> None:
     """Append to `path` what it lacks."""
 
     def attempt() -> None:
@@ -167,6 +173,8 @@ def download_to(file: RemoteFile, path: Path) -> None:
                     with writing(path):
                         done += target.write(block)
                         target.flush()
+                    if cancelled.is_set():
+                        raise RunFailed(f"Fetching {file.url} was cancelled.")
                     if time.monotonic() > next_report:
                         log.info("Fetching %s: %s of %s bytes", file.url, f"{done:,}", f"{file.size or 0:,}")
                         next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS

@@ -22,7 +22,8 @@ class Console(logging.Handler):
 
     def __init__(self, stream: TextIO, is_main: bool = True) -> None:
         super().__init__()
-        self._stream, self._is_main = stream, is_main
+        self._stream = stream
+        self._is_heard = is_main or "PRETRAIN_RANKS_HAVE_LOGS" in os.environ
         self._terminal = rich.console.Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: rich.progress.Progress | None = None
         self._file: Path | None = None
@@ -56,7 +57,7 @@ class Console(logging.Handler):
         self.write_to_file()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not self._is_main:
+        if not self._is_heard:
             return
         text = ("Warning: " if record.levelno == logging.WARNING else "") + redact(record.getMessage())
         self.write_to_file(text)
@@ -85,7 +86,7 @@ class Console(logging.Handler):
                 file.writelines(lines)
 
     def show_progress(self, fraction: float, status: str) -> None:
-        if not (self._is_main and self._stream.isatty()):
+        if not (self._is_heard and self._stream.isatty()):
             return
         if self._bar is None:
             columns = rich.progress.BarColumn(bar_width=None), rich.progress.TaskProgressColumn(), "{task.description}"

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,13 +25,15 @@ class RemoteRunFolder(RunFolder):
         scratch = cache.folder / "runs" / digest(self._remote.url)
         super().__init__(scratch / "run")
         self.location = self._remote.url
-        self.history = RemoteHistory(self._remote, scratch, before_commit=self._upload_records)
         self._lease = Lease(self._remote)
+        self.history = RemoteHistory(self._remote, scratch, self._lease.renew, self._upload_records)
         self._is_claimed = False
         self._uploaded: dict[Path, tuple[int, int]] = {}
         self._uploading = threading.RLock()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+        # Two threads, so that a slow upload does not make the run look dead.
+        jobs = ((self._lease.renew, 1), (self._upload_records, _RENEWALS_PER_UPLOAD))
+        self._threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]
 
     def inspect(self) -> None:
         names = self._remote.names()
@@ -52,12 +55,20 @@ class RemoteRunFolder(RunFolder):
         if MARKER in names:
             self._read_marker()
         self._lease.renew()  # finds out now whether we may write
-        self._thread.start()
+        for thread in self._threads:
+            thread.start()
 
     def check_shared(self, ranks: Ranks) -> None:
-        """Each rank reaches the URL by itself, with its host's credentials."""
+        """Each rank reaches the URL by itself, with its host's endpoint and credentials."""
         with ranks.together():
-            self._remote.names(MARKER)
+            seen = self._remote.read(MARKER)
+        expected = ranks.gather(seen)[0]
+        with ranks.together():
+            if seen != expected:
+                raise self._not_shared(ranks)
+            if expected and not ranks.is_main:
+                self._remote.write(probe := f".probe-{ranks.rank}", b"")
+                self._remote.remove([probe])
 
     def claim(self) -> None:
         super().claim()
@@ -67,9 +78,10 @@ class RemoteRunFolder(RunFolder):
         return Path(stage(f"{self.location}/{self.model.name}", "output", self._cache))
 
     def release(self) -> None:
-        self._closing.set()
-        if self._lease.is_held:
-            self._thread.join()
+        if self._lease.is_held and not self._closing.is_set():
+            self._closing.set()
+            for thread in self._threads:
+                thread.join()
             with suppress(PretrainError):  # the run's own outcome matters more
                 self._upload_records()
                 self._lease.release()
@@ -98,13 +110,8 @@ class RemoteRunFolder(RunFolder):
                     self._remote.write(file.relative_to(self.path).as_posix(), file.read_bytes())
                     self._uploaded[file] = version
 
-    def _keep_up(self) -> None:
-        renewals = 0
-        while not self._closing.wait(RENEWAL_SECONDS):
-            renewals += 1
+    def _repeat(self, job: Callable[[], None], renewals: int) -> None:
+        while not self._closing.wait(renewals * RENEWAL_SECONDS):
             # A fault that lasts is reported by the next checkpoint, which goes the same way.
             with suppress(PretrainError, OSError):
-                if renewals % _RENEWALS_PER_UPLOAD:
-                    self._lease.renew()
-                else:
-                    self._upload_records()
+                job()

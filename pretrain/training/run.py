@@ -74,6 +74,7 @@ def _train(
             f"output: {folder.location} holds a finished run, but no checkpoint to go on from.",
             f"Choose another output, with model.name: {folder.location}/model.",
         )
+    setup.ranks.pulse.is_watched = True  # the long, uneven work is done, and the devices are about to communicate
     saver = Saver(folder.history, setup.experiment.checkpoint, model_files(setup.inputs), setup.ranks)
     loop = assemble(setup, resources.enter_context(closing(saver)), console, callbacks, started, resources)
     _restore(setup, loop)
@@ -85,14 +86,15 @@ def _train(
                 folder.history.clear_after(loop.progress.steps)
                 record_settings(folder, setup.experiment, setup.settings)
         folder.check_shared(setup.ranks)
-        setup.ranks.pulse.is_watched = True
         reason = loop.run()
-        setup.ranks.pulse.is_watched = False
         console.hide_progress()
         if reason:
             log.info("Stopped at step %d by %s. The same command goes on from there.", loop.progress.steps, reason)
         else:
             _export(setup, loop)
+        setup.ranks.pulse.is_watched = False
+        with setup.ranks.together():  # a launcher may end all ranks when the first one exits
+            folder.release()
     return _result(folder, loop.state(), finished=not reason)
 
 
@@ -126,6 +128,7 @@ def _restore(setup: Setup, loop: Loop) -> None:
 
 def _export(setup: Setup, loop: Loop) -> None:
     weights, inputs, folder = loop.engine.state.gather_weights(), setup.inputs, setup.folder
+    setup.ranks.pulse.is_watched = False  # an upload may take long
     with setup.ranks.together():
         if setup.ranks.is_main:
             export_model(folder.model, inputs.model_class, inputs.config, weights, inputs.tokenizer)

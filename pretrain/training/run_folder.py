@@ -51,10 +51,7 @@ class RunFolder:
         with ranks.together():
             while expected and not self._shows(expected):
                 if time.monotonic() > deadline:
-                    raise UserError(
-                        f"output: {self.location} is not the folder that {ranks.name([0])} has.",
-                        "Use a file system that all hosts share, or a URL such as s3://bucket/run.",
-                    )
+                    raise self._not_shared(ranks)
                 time.sleep(0.2)
 
     def claim(self) -> None:
@@ -126,6 +123,12 @@ class RunFolder:
                 self._lock.acquire()
             except Timeout:
                 raise self._in_use() from None
+
+    def _not_shared(self, ranks: Ranks) -> UserError:
+        return UserError(
+            f"output: {self.location} is not the folder that {ranks.name([0])} has.",
+            "Use a file system that all hosts share, or one URL such as s3://bucket/run.",
+        )
 
     def _in_use(self) -> UserError:
         return UserError(f"output: another run is using {self.location}.", "Stop it, or choose another folder.")

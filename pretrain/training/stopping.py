@@ -15,6 +15,8 @@ class StopRequests:
         """`deadline` is a reading of `time.time`."""
         self._deadline = deadline
         self._signal: signal.Signals | None = None
+        self.is_insisting = False
+        """Whether Ctrl-C was pressed again."""
 
     @property
     def reason(self) -> str | None:
@@ -33,4 +35,5 @@ class StopRequests:
                 signal.signal(number, handler)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
+        self.is_insisting |= number == self._signal == signal.SIGINT
         self._signal = signal.Signals(number)

@@ -86,9 +86,9 @@ class TestWithRealRanks:
         flags = workspace.flags(hang_timeout="2 seconds")
         with socket.create_server(("127.0.0.1", 0)) as taken:
             port = taken.getsockname()[1]
-            job = Job(workspace.folder, flags, 2, variables={"MASTER_PORT": port}, absent=[1])
-            assert_fails(job, 2, f"Port {port} on {HOST} is in use")
-        assert_fails(Job(workspace.folder, flags, 3, absent=[1, 2]), 2, "did not join in 2 s: 1, 2")
+            job = Job(workspace.folder, flags, 2, variables={"MASTER_PORT": port})
+            assert_fails(job, 2, f"Port {port} on {HOST} is in use", "something else answers")
+        assert_fails(Job(workspace.folder, flags, 4, absent=[1, 3]), 2, "did not join in 2 s: 1, 3")
         assert_fails(Job(workspace.folder, flags, 2, absent=[0]), 2, f"Rank 1 on {HOST} did not reach rank 0")
 
     def test_a_rank_that_hangs_is_named_and_ends_the_job(self, workspace):

@@ -175,6 +175,22 @@ def test_two_runs_cannot_write_one_url(workspace, monkeypatch):
         first.renew()
 
 
+def test_a_run_that_was_taken_over_writes_no_shard(workspace):
+    output = f"file://{workspace.folder}/run"
+    callback = pretrain.Callback()
+    callback.on_log = lambda _: mirror.Lease(mirror.RemoteFolder(output)).renew()
+    with pytest.raises(RunFailed, match="taken over"):
+        workspace.train(callbacks=[callback], output=output, checkpoint__every=3)
+    assert not list(workspace.folder.glob("run/checkpoints/*/*"))
+
+
+@pytest.mark.slow
+def test_ranks_that_reach_different_stores_are_told_so(workspace):
+    job = Job(workspace.folder, lambda rank: workspace.flags(output=f"file://{workspace.folder}/out{rank}"), 2)
+    assert job.statuses() == [2, 2], job.output
+    assert "is not the folder that rank 0" in job.output
+
+
 def test_a_url_that_holds_something_else_is_left_alone(workspace):
     with pytest.raises(UserError, match="is not a run's folder"):
         workspace.train(output=f"file://{workspace.folder}")
@@ -214,7 +230,9 @@ def test_a_download_that_breaks_off_goes_on_where_it_stopped(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
-        ("at sftp://me:p@ss@host/a b", "at sftp://***@host/a b"),
+        ("at sftp://me:p@s/s@host/a b", "at sftp://me:***@host/a b"),
+        ("az://box/a?sv=1&sig=x https://h/a?token", "az://box/a?*** https://h/a?***"),
+        ("abfs://box@account/run http://h:80/a@b", "abfs://box@account/run http://h:80/a@b"),
         ("- 'https://h/a.txt?X-Amz-Signature=abc&x=1' next", "- 'https://h/a.txt?***' next"),
         ("s3://bucket/part-?.txt and me@host", "s3://bucket/part-?.txt and me@host"),
     ],
@@ -226,6 +244,6 @@ def test_secrets_in_urls_are_hidden(text, shown):
 def test_a_secret_in_a_url_reaches_no_file_of_the_run(workspace, capsys):
     remote.connect("memory://")[0].pipe(f"/me:{SECRET}@store/vocab.txt", workspace.vocabulary.read_bytes())
     output = workspace.train(tokenizer__name=f"memory://me:{SECRET}@store/vocab.txt").output
-    assert "memory://***@store" in (output / "config.yaml").read_text()
+    assert "memory://me:***@store" in (output / "config.yaml").read_text()
     assert not [file for file in output.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
     assert SECRET not in capsys.readouterr().out
