@@ -27,7 +27,12 @@ class TokenizerConfig:
     """How text becomes tokens."""
 
     name: str | None = None
-    """A hub id, a folder or a vocab.txt. Default: the model's own, else WordPiece learnt from data.train."""
+    """A hub id, a folder, a vocab.txt, a tokenizer.json, a SentencePiece model, or a vocab.json with merges.txt.
+    Default: the model's own, else learnt from data.train."""
+    kind: Literal["wordpiece", "bpe", "unigram", "char", "space"] | None = None
+    """For a vocab.txt or a learnt tokenizer. Default: wordpiece."""
+    target: str | None = None
+    """The tokenizer of data.target_column, named as above. Default: the same as for the text."""
     vocab_size: int = 30522
     """The most pieces that a learnt tokenizer has."""
     lowercase: bool | None = None
@@ -39,20 +44,28 @@ class DataConfig:
     """The text."""
 
     train: list[str] | str = field(default_factory=list)
-    """Files, folders and globs."""
+    """Files, folders, globs and URLs: of text, of ready-made examples, or a prepared store."""
+    weights: list[float] | None = None
+    """Mix the entries of data.train: for each, its share of the sequences."""
+    temperature: float | None = None
+    """Mix the entries of data.train by size to the power 1/temperature. Above 1, small ones get more."""
     eval: list[str] | str = field(default_factory=list)
     """Held-out text. Empty: a small part of data.train is held out."""
     holdout: float = 0.01
     """The share of data.train held out when data.eval is empty, up to 262,144 tokens."""
     max_length: int = 128
     """Tokens in the longest sequence, special ones included."""
-    text_column: str = "text"
-    """The field of a record that holds its text."""
+    text_column: str | int | None = None
+    """The field of a record that holds its text; in a table without a header, its number from 1. Default: found."""
+    target_column: str | int | None = None
+    """The field that holds a record's translation, to store beside its text."""
     layout: Literal["auto", "blocks", "lines", "file"] = "auto"
     """What a document is in plain text: the lines between blank lines, a line, or the whole file.
     auto: blocks if the file has a blank line inside, else lines."""
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as cp1252 or gb18030."""
+    skip_bad_records: bool = False
+    """Count broken records and go on, instead of stopping at the first."""
     cache: str | None = None
     """The folder for tokenized text. Default: pretrain/ in the user's cache folder."""
 
@@ -69,6 +82,8 @@ class ObjectiveConfig:
     """The share of those that the model sees as the mask token."""
     random_share: float = 0.1
     """The share of those that it sees as a random token. The rest stay as they are."""
+    masks: Literal["stored", "fresh"] = "stored"
+    """For ready-made examples: the masks that they came with, or new ones in every epoch, as text gets."""
     short_seq_prob: float | None = None
     """How often a sequence is made shorter than it could be. Default: 0.1 for bert, 0 for mlm."""
 

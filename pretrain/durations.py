@@ -1,7 +1,7 @@
 """How far a run has come, and lengths of training in steps, tokens, examples or time."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pretrain.errors import UserError
@@ -26,6 +26,8 @@ class Progress:
     examples: int = 0
     """The position in the example stream."""
     tokens: int = 0
+    source_tokens: list[int] = field(default_factory=list, hash=False)
+    """The tokens by source, when several are mixed."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import Sequence
 
 from pretrain import api
@@ -12,9 +13,13 @@ def run(arguments: Sequence[str]) -> int:
     parser = experiment_parser("pretrain prepare", __doc__)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     experiment, flags = parse(parser, arguments)
-    prepared = api.prepare(experiment)
+    from pretrain import distributed  # it imports torch, which --help must not
+
+    figures = dataclasses.asdict(api.prepare(experiment))
+    text = figures.pop("description")
     if flags.json:
-        print(json.dumps(dataclasses.asdict(prepared)))
-    else:
-        print(f"{prepared.records:,} documents, {prepared.tokens:,} tokens, fingerprint {prepared.fingerprint}")
+        text = json.dumps({name: value for name, value in figures.items() if value is not None})
+    if distributed.join("cpu").is_main:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 0

@@ -4,10 +4,11 @@ import itertools
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from pretrain.data.store import SENTENCE_ENDS, Fingerprint, Shard
+from pretrain.data.store import SECOND_SEGMENT, SENTENCE_ENDS, Fingerprint, Shard
 from pretrain.storage.cache import digest
 
 Span = tuple[int, int]
@@ -39,6 +40,26 @@ class Corpus:
         parts = [_Part(shard, 0, shard.records, 0, shard.num_tokens) for shard in shards]
         return cls(parts, str(sum((shard.fingerprint for shard in shards), Fingerprint())))
 
+    @classmethod
+    def join(cls, corpora: Sequence["Corpus"]) -> "Corpus":
+        if len(corpora) == 1:
+            return corpora[0]
+        return cls([part for one in corpora for part in one._parts], digest([one.fingerprint for one in corpora]))
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return list(dict.fromkeys(part.shard for part in self._parts))
+
+    @property
+    def is_ready_made(self) -> bool:
+        """Whether each document is a whole example, special tokens included."""
+        return any(SECOND_SEGMENT in shard.layout for shard in self.shards)
+
+    @property
+    def longest(self) -> int:
+        """No document is longer."""
+        return max((shard.notes.longest for shard in self.shards), default=0)
+
     @property
     def num_documents(self) -> int:
         return self._first_document[-1]
@@ -50,8 +71,13 @@ class Corpus:
     @property
     def sentence_count(self) -> int:
         """Sentences in the shards beneath. The fingerprint ignores them, so this tells two splittings apart."""
-        shards = {part.shard for part in self._parts}
-        return sum(shard.layout[SENTENCE_ENDS]["count"] for shard in shards if SENTENCE_ENDS in shard.layout)
+        return sum(shard.layout[SENTENCE_ENDS]["count"] for shard in self.shards if SENTENCE_ENDS in shard.layout)
+
+    def locate(self, index: int) -> tuple[Shard, int]:
+        """A document's shard, and its record there."""
+        number = bisect_right(self._first_document, index) - 1
+        part = self._parts[number]
+        return part.shard, part.first + index - self._first_document[number]
 
     def document(self, index: int) -> Span:
         number = bisect_right(self._first_document, index) - 1

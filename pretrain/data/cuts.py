@@ -19,12 +19,15 @@ class Windows:
 
     def __init__(self, corpus: Corpus, width: int, cache: Cache) -> None:
         self._corpus, self._width = corpus, width
-        self._first_window = _index(cache, ["windows", corpus.fingerprint, width], self._count)
+        key = ["windows", corpus.fingerprint, width]
+        self._first_window = _index(cache, key, self._count) if corpus.longest > width else None
 
     def __len__(self) -> int:
-        return int(self._first_window[-1])
+        return self._corpus.num_documents if self._first_window is None else int(self._first_window[-1])
 
     def __getitem__(self, index: int) -> Span:
+        if self._first_window is None:
+            return self._corpus.document(index)
         document = int(self._first_window.searchsorted(index, side="right")) - 1
         begin, end = self._corpus.document(document)
         begin += (index - int(self._first_window[document])) * self._width

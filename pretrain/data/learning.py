@@ -1,52 +1,77 @@
-"""Learning a WordPiece tokenizer from a bounded sample. The same text always gives the same vocabulary."""
+"""Learning a tokenizer from a bounded sample. The same text always gives the same vocabulary."""
 
-import json
+import functools
+import io
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from pretrain.config import TokenizerConfig
-from pretrain.data.readers import format_of, read_passages
-from pretrain.data.readers.base import ReadOptions
-from pretrain.data.tokenizer import BERT_SPECIAL_TOKENS, wordpiece
-from pretrain.errors import UserError
+from pretrain.data.files import DataFile
+from pretrain.data.readers import read_passages, suffix_of
+from pretrain.data.readers.base import PASSAGE_CHARACTERS, Reading, ReadOptions, optional_library
+from pretrain.data.room import check_room
+from pretrain.data.tokenizer_files import (
+    BERT_SPECIAL_TOKENS,
+    byte_level,
+    from_sentencepiece,
+    unit_splitter,
+    whole_units,
+    with_roles,
+    wordpiece,
+)
+from pretrain.errors import UserError, brief
 from pretrain.storage.cache import Cache
 
 SAMPLE_CHARACTERS = 100_000_000
-_METHOD = 1
+_UNIGRAM_CHARACTERS = 20_000_000
+"""Its trainer holds a suffix array of the whole sample."""
+_LEAST_FILES = 100
+_METHOD = 2
+
+Sample = Callable[[], Iterator[str]]
 
 log = logging.getLogger(__name__)
 
 
 def learn_tokenizer(
-    files: Sequence[Path], options: ReadOptions, config: TokenizerConfig, cache: Cache
+    files: Sequence[DataFile], options: ReadOptions, config: TokenizerConfig, cache: Cache
 ) -> transformers.PreTrainedTokenizerBase:
-    lowercase = bool(config.lowercase)
+    kind, size, lowercase = config.kind or "wordpiece", config.vocab_size, bool(config.lowercase)
+    # Of very many files, only some need to be opened, or fetched.
+    files = files[:: max(1, min(len(files) // _LEAST_FILES, sum(file.size for file in files) // SAMPLE_CHARACTERS))]
+    check_room([file for file in files if not file.is_known(cache)], 2, cache)
 
     def learn(draft: Path) -> None:
-        log.info("Learning a WordPiece vocabulary of up to %s pieces", f"{config.vocab_size:,}")
-        draft.write_text(json.dumps(_learn_pieces(files, options, config.vocab_size, lowercase)))
+        budget = _UNIGRAM_CHARACTERS if kind == "unigram" else SAMPLE_CHARACTERS
+        sample = functools.partial(_sample, files, options, budget, cache)
+        if not any(text.strip() for text in sample()):
+            raise UserError(f"data.train: {files[0]} holds no text.", "Remove it from the list, or fill it.")
+        log.info("Learning a %s vocabulary of up to %s pieces", kind, f"{size:,}")
+        draft.write_text(_LEARNERS[kind](sample, size, lowercase).to_str(), encoding="utf-8")
 
-    contents = [(cache.content_digest(file), format_of(file)) for file in files]
-    path = cache.get("vocabularies", [_METHOD, contents, vars(options), config.vocab_size, lowercase], learn)
+    contents = [(file.identity(cache), suffix_of(file.parts[-1])) for file in files]
+    path = cache.get("vocabularies", [_METHOD, contents, vars(options), kind, size, lowercase], learn)
+    learnt = Tokenizer.from_file(str(path))
+    if kind != "wordpiece":
+        return with_roles(learnt)
+    vocabulary = learnt.get_vocab()
     # Accents stay: in most languages they tell words apart.
-    return wordpiece(json.loads(path.read_text()), lowercase, strip_accents=False)
+    return wordpiece(sorted(vocabulary, key=vocabulary.__getitem__), lowercase, strip_accents=False)
 
 
-def _learn_pieces(files: Sequence[Path], options: ReadOptions, size: int, lowercase: bool) -> list[str]:
+def _wordpiece(sample: Sample, size: int, lowercase: bool) -> Tokenizer:
     learner = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     learner.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=False)
     learner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     counts: Counter[str] = Counter()
-    for text in _sample(files, options):
+    for text in sample():
         counts.update(text)
     alphabet = _alphabet(learner, counts, room=(size - len(BERT_SPECIAL_TOKENS)) * 3 // 4)
-    if not alphabet:
-        raise UserError(f"data.train: {files[0]} holds no text.", "Remove it from the list, or fill it.")
     # The trainer numbers its first pieces in hash order and breaks ties by number. Numbering them here fixes both.
     letters = [piece for piece in alphabet if len(piece) == 1]
     trainer = trainers.WordPieceTrainer(
@@ -56,9 +81,8 @@ def _learn_pieces(files: Sequence[Path], options: ReadOptions, size: int, lowerc
         limit_alphabet=len(letters),
         show_progress=False,
     )
-    learner.train_from_iterator(_sample(files, options), trainer)
-    vocabulary = learner.get_vocab()
-    return sorted(vocabulary, key=vocabulary.__getitem__)
+    learner.train_from_iterator(sample(), trainer)
+    return learner
 
 
 def _alphabet(learner: Tokenizer, counts: Counter[str], room: int) -> list[str]:
@@ -76,13 +100,74 @@ def _alphabet(learner: Tokenizer, counts: Counter[str], room: int) -> list[str]:
     return sorted(pieces)
 
 
-def _sample(files: Sequence[Path], options: ReadOptions) -> Iterator[str]:
+def _bpe(sample: Sample, size: int, lowercase: bool) -> Tokenizer:
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if size < (least := len(alphabet) + len(BERT_SPECIAL_TOKENS)):
+        raise UserError(
+            f"tokenizer.vocab_size is {size}.", f"BPE has a piece for each byte: it needs at least {least}."
+        )
+    learner = byte_level(models.BPE(), lowercase)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=BERT_SPECIAL_TOKENS, initial_alphabet=alphabet, show_progress=False
+    )
+    learner.train_from_iterator(sample(), trainer)
+    return learner
+
+
+def _unigram(sample: Sample, size: int, lowercase: bool) -> Tokenizer:
+    """By SentencePiece: the trainer in `tokenizers` gives another vocabulary each time, so hosts would disagree."""
+    sentencepiece = optional_library("sentencepiece", "tokenizer.kind: unigram")
+    pad, unknown, *controls = BERT_SPECIAL_TOKENS
+    lines = [line for text in sample() for line in text.split("\n")]
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=(model := io.BytesIO()),
+            vocab_size=size,
+            hard_vocab_limit=False,
+            normalization_rule_name="nmt_nfkc_cf" if lowercase else "nmt_nfkc",
+            max_sentence_length=4 * PASSAGE_CHARACTERS,
+            pad_id=0,
+            pad_piece=pad,
+            unk_id=1,
+            unk_piece=unknown,
+            bos_id=-1,
+            eos_id=-1,
+            control_symbols=controls,
+            num_threads=16,  # the order of its sums, and so the result, depends on this
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"Cannot learn a unigram vocabulary: {brief(error)}", "Raise tokenizer.vocab_size.") from None
+    return from_sentencepiece(model.getvalue())
+
+
+def _commonest(kind: str, sample: Sample, size: int, lowercase: bool) -> Tokenizer:
+    learner = Tokenizer(models.WordLevel(unk_token="[UNK]"))
+    learner.pre_tokenizer = unit_splitter(kind)
+    trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=BERT_SPECIAL_TOKENS, show_progress=False)
+    learner.train_from_iterator((text.lower() if lowercase else text for text in sample()), trainer)
+    vocabulary = learner.get_vocab()
+    ordinary = sorted(vocabulary.keys() - BERT_SPECIAL_TOKENS, key=vocabulary.__getitem__)
+    return whole_units(BERT_SPECIAL_TOKENS + ordinary, kind, lowercase).backend_tokenizer
+
+
+_LEARNERS: dict[str, Callable[[Sample, int, bool], Tokenizer]] = {
+    "wordpiece": _wordpiece,
+    "bpe": _bpe,
+    "unigram": _unigram,
+    "char": functools.partial(_commonest, "char"),
+    "space": functools.partial(_commonest, "space"),
+}
+
+
+def _sample(files: Sequence[DataFile], options: ReadOptions, characters: int, cache: Cache) -> Iterator[str]:
     """The start of each file, in proportion to its size."""
-    sizes = [file.stat().st_size for file in files]
-    share = SAMPLE_CHARACTERS / max(sum(sizes), 1)
+    sizes = [max(file.size, 1) for file in files]
+    share = characters / sum(sizes)
     for file, size in zip(files, sizes, strict=True):
         room = size * share
-        for passage in read_passages(file, options):
+        for passage in read_passages(Reading(file.local(cache), options, str(file))):
             yield passage.text
             room -= len(passage.text)
             if room < 0:

@@ -1,6 +1,10 @@
 """Randomness that is a function of a place in the stream, so that nothing needs to be stored or replayed."""
 
 import hashlib
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
 
 _ROUNDS = 6
 _WORD = 2**64 - 1
@@ -35,15 +39,35 @@ class Permutation:
 
 
 class Stream:
-    """Epoch after epoch of all examples, each epoch in an order of its own."""
+    """Epoch after epoch of examples, each epoch in an order of its own.
 
-    def __init__(self, size: int, seed: int) -> None:
-        self._size, self._seed = size, seed
-        self._epoch, self._order = 0, Permutation(size, "order", seed, 0)
+    Given several sizes, the examples lie in that many runs, and epoch N sees run N modulo their number.
+    """
+
+    def __init__(self, size: int | Sequence[int], seed: int) -> None:
+        self._sizes, self._seed = [size] if isinstance(size, int) else list(size), seed
+        self._starts = [0, *itertools.accumulate(self._sizes)]
+        self._order = 0, Permutation(self._sizes[0], "order", seed, 0)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
 
     def at(self, position: int) -> tuple[int, int]:
         """The example at a position, and its epoch."""
-        epoch, offset = divmod(position, self._size)
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, Permutation(self._size, "order", self._seed, epoch)
-        return self._order[offset], epoch
+        epoch, run, offset = self._place(position)
+        if epoch != self._order[0]:
+            self._order = epoch, Permutation(self._sizes[run], "order", self._seed, epoch)
+        return self._starts[run] + self._order[1][offset], epoch
+
+    def epochs_at(self, position: int) -> float:
+        epoch, run, offset = self._place(position)
+        return epoch + offset / self._sizes[run]
+
+    def position_after(self, epochs: float) -> int:
+        cycles, run = divmod(int(epochs), len(self._sizes))
+        return cycles * len(self) + self._starts[run] + math.ceil(round(epochs % 1 * self._sizes[run], 6))
+
+    def _place(self, position: int) -> tuple[int, int, int]:
+        cycles, rest = divmod(position, len(self))
+        run = bisect_right(self._starts, rest) - 1
+        return cycles * len(self._sizes) + run, run, rest - self._starts[run]

@@ -7,12 +7,13 @@ import functools
 import hashlib
 import json
 import mmap
+import re
 import shutil
 import struct
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -20,11 +21,20 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pretrain.errors import UserError
+from pretrain.storage.cache import digest
 
 FORMAT = 1
 TOKENS = "tokens"
 SENTENCE_ENDS = "sentence_ends"
 """Where each sentence ends, counted in tokens from the start of the shard."""
+TARGET = "target"
+"""The tokens of a record's translation."""
+MASKED_POSITIONS = "masked_positions"
+MASKED_IDS = "masked_ids"
+"""The tokens that stood at the masked positions of a ready-made example."""
+SECOND_SEGMENT = "second_segment"
+"""Where segment 1 starts. Like the label, one value a record, or none."""
+LABEL = "label"
 
 _MAGIC = b"PRETRAIN"
 _TRAILER = struct.Struct("<Q8s")
@@ -48,15 +58,50 @@ class Fingerprint:
         return f"{self.value:032x}"
 
 
+@dataclass
+class Notes:
+    """What was found while a shard was made, so that nothing has to be read again to tell it."""
+
+    found: str = ""
+    """The file's format and layout, in words."""
+    predictions: int | None = None
+    """Stored masks. None for raw text."""
+    unknown: int = 0
+    """Tokens that are the tokenizer's unknown token."""
+    dropped: int = 0
+    """Records without a token."""
+    skipped: int = 0
+    """Bad records."""
+    first_skipped: str = ""
+    longest: int = 0
+    lengths: list[int] = field(default_factory=lambda: [0] * 64)
+    """Entry i counts the records of more than 2^(i-1) and up to 2^i tokens."""
+
+
 class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
-        footer = _read_footer(path)
-        self.records: int = footer["records"]
-        self.num_tokens: int = footer["arrays"][TOKENS]["count"]
-        self.fingerprint = Fingerprint(int(footer["fingerprint"], 16), self.records)
-        self.notes: dict[str, Any] = footer["notes"]
-        self.layout: dict[str, dict[str, Any]] = footer["arrays"]
+        try:
+            footer, size = _read_footer(path)
+            self.records = int(footer["records"])
+            self.layout: dict[str, dict[str, Any]] = footer["arrays"]
+            self.num_tokens: int = self.layout[TOKENS]["count"]
+            self.fingerprint = Fingerprint(int(footer["fingerprint"], 16), self.records)
+            self.notes = Notes(**footer["notes"])
+            self.footer_digest = digest(footer)
+            self._check_layout(size)
+        except (OSError, ValueError, OverflowError, LookupError, TypeError, AttributeError, RecursionError):
+            raise UserError(
+                f"{path} is not a whole shard of tokens.", "In a cache, delete it. In a prepared store, copy it again."
+            ) from None
+
+    def _check_layout(self, size: int) -> None:
+        for name, at in self.layout.items():
+            if not re.fullmatch(r"[<|][iuf][1248]", at["dtype"]) or min(at["start"], at["count"]) < 0:
+                raise ValueError(name)
+            offsets = at if name.endswith(".offsets") else self.layout[f"{name}.offsets"]
+            if at["start"] + at["count"] * int(at["dtype"][2]) > size or offsets["count"] != self.records + 1:
+                raise ValueError(name)
 
     def values(self, column: str = TOKENS) -> np.ndarray:
         return _map(self)[column]
@@ -74,7 +119,7 @@ class ShardWriter:
     """Streams columns to disk. A record may arrive in several calls."""
 
     def __init__(self, path: Path, columns: Mapping[str, DTypeLike]) -> None:
-        self.notes: dict[str, Any] = {}
+        self.columns, self.notes = columns, Notes()
         self._files = ExitStack()
         self._shard = self._files.enter_context(path.open("wb"))
         self._dtypes = {name: np.dtype(dtype).newbyteorder("<") for name, dtype in columns.items()}
@@ -86,7 +131,7 @@ class ShardWriter:
             for name in self._dtypes
         }
         self._open_record = hashlib.blake2b(digest_size=16)
-        self._fingerprint = 0
+        self._fingerprint = self._last_end = 0
         for name in columns:
             self._append(f"{name}.offsets", [0])
 
@@ -98,9 +143,15 @@ class ShardWriter:
         """Add values. A record ends after each count in `record_ends`; values beyond the last stay open."""
         ends = np.asarray(record_ends, np.int64)
         self._append(f"{column}.offsets", ends + self._counts[column])
-        self._append(column, values)
         if column == TOKENS:
+            self._measure(ends + self.num_tokens)
             self._hash(np.ascontiguousarray(values, "<u4"), ends)
+        self._append(column, values)
+
+    def add(self, column: str, records: Sequence[np.ndarray | Sequence[int]]) -> None:
+        """Add whole records."""
+        if records:
+            self.extend(column, np.concatenate(records), np.cumsum([len(record) for record in records]))
 
     def __enter__(self) -> Self:
         return self
@@ -114,6 +165,12 @@ class ShardWriter:
         array = np.ascontiguousarray(values, self._dtypes[name])
         self._spools[name].write(array.data)
         self._counts[name] += len(array)
+
+    def _measure(self, ends: np.ndarray) -> None:
+        if len(lengths := np.diff(ends, prepend=self._last_end)):
+            self._last_end, self.notes.longest = int(ends[-1]), max(self.notes.longest, int(lengths.max()))
+            counts = np.bincount(np.frexp(lengths - 1)[1], minlength=len(self.notes.lengths))
+            self.notes.lengths = (counts + self.notes.lengths).tolist()
 
     def _hash(self, tokens: np.ndarray, ends: np.ndarray) -> None:
         start = 0
@@ -136,24 +193,22 @@ class ShardWriter:
                 shutil.copyfileobj(spool, self._shard)
             arrays[name] = {"dtype": self._dtypes[name].str, "start": start, "count": self._counts[name]}
         footer = {"format": FORMAT, "records": records.pop(), "fingerprint": f"{self._fingerprint:032x}"}
-        encoded = json.dumps(footer | {"arrays": arrays, "notes": self.notes}).encode()
+        encoded = json.dumps(footer | {"arrays": arrays, "notes": asdict(self.notes)}).encode()
         self._shard.write(encoded + _TRAILER.pack(len(encoded), _MAGIC))
 
 
-def _read_footer(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            file.seek(-_TRAILER.size, 2)
-            length, magic = _TRAILER.unpack(file.read())
-            if magic != _MAGIC:
-                raise ValueError(magic)
-            file.seek(-_TRAILER.size - length, 2)
-            footer = json.loads(file.read(length))
-    except (OSError, ValueError, OverflowError):
-        raise UserError(f"{path} is not a whole shard of tokens.", "Delete it, and it is made again.") from None
+def _read_footer(path: Path) -> tuple[dict[str, Any], int]:
+    """The footer, and the number of bytes before it."""
+    with path.open("rb") as file:
+        file.seek(-_TRAILER.size, 2)
+        length, magic = _TRAILER.unpack(file.read())
+        if magic != _MAGIC:
+            raise ValueError(magic)
+        size = file.seek(-_TRAILER.size - length, 2)
+        footer = json.loads(file.read(length))
     if footer["format"] > FORMAT:
         raise UserError(f"{path} has format {footer['format']}, from a newer pretrain.", "Upgrade pretrain.")
-    return footer
+    return footer, size
 
 
 # A corpus may have more shards than a process may have open files.

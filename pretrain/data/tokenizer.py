@@ -3,16 +3,16 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import transformers
 from tokenizers import Tokenizer
 
+from pretrain.data.tokenizer_files import FILE_PATTERNS, from_file, refuse_settings
+from pretrain.data.tokenizer_files import wordpiece as wordpiece
 from pretrain.errors import UserError, brief
 from pretrain.storage.cache import digest
-from pretrain.storage.text import read_text
-
-BERT_SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
 @dataclass(frozen=True)
@@ -45,34 +45,35 @@ class Vocabulary:
         return cls(len(is_special), *ids.values(), is_special, digest([pieces, ids]))  # type: ignore[call-arg]
 
 
-def load_tokenizer(name: str, lowercase: bool | None = None) -> transformers.PreTrainedTokenizerBase:
+def load_tokenizer(
+    name: str, lowercase: bool | None = None, kind: str | None = None, key: str = "tokenizer.name"
+) -> transformers.PreTrainedTokenizerBase:
     path = Path(name).expanduser()
-    if (path / "vocab.txt").is_file() and not any(path.glob("tokenizer*.json")):
-        path /= "vocab.txt"
-    if path.is_file():
-        return _from_vocabulary_file(path, lowercase)
-    if lowercase is not None:
-        raise UserError(
-            f"tokenizer.lowercase is set, but {name} has its own rule for letter case.",
-            "Leave tokenizer.lowercase out: it is for a vocab.txt or a learnt tokenizer.",
-        )
+    if path.name == "tokenizer.json" and path.is_file() and path.with_name("tokenizer_config.json").exists():
+        path = path.parent  # the config says which token is which
+    if file := path if path.is_file() else _bare_file_in(path):
+        return from_file(file, kind, lowercase, key)
+    refuse_settings(name, kind, lowercase)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             str(path) if path.is_dir() else name, trust_remote_code=False
         )
     except Exception as error:  # the hub client and each file format have errors of their own
         raise UserError(
-            f"tokenizer.name: cannot load {name}: {brief(error)}", "Give a hub id, a folder or a vocab.txt."
+            f"{key}: cannot load {name}: {brief(error)}", "Give a hub id, a folder or a tokenizer's file."
         ) from error
     # From a folder without tokenizer files, transformers makes one of special tokens alone.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UserError(f"{name} holds no usable tokenizer.", "Name one in tokenizer.name.")
+        raise UserError(f"{name} holds no usable tokenizer.", f"Name one in {key}.")
     return tokenizer
 
 
-def wordpiece(pieces: list[str], lowercase: bool, strip_accents: bool | None) -> transformers.PreTrainedTokenizerBase:
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    return transformers.BertTokenizer(vocab=vocabulary, do_lower_case=lowercase, strip_accents=strip_accents)
+def _bare_file_in(folder: Path) -> Path | None:
+    """None if transformers can tell the tokenizer's class from the folder."""
+    files = [file for pattern in FILE_PATTERNS for file in sorted(folder.glob(pattern))] if folder.is_dir() else []
+    if not files or (folder / "tokenizer_config.json").exists():
+        return None
+    return files[0] if files[0].name == "vocab.txt" or not (folder / "config.json").exists() else None
 
 
 def corpus_encoder(tokenizer: transformers.PreTrainedTokenizerBase) -> tuple[Tokenizer, str]:
@@ -81,19 +82,24 @@ def corpus_encoder(tokenizer: transformers.PreTrainedTokenizerBase) -> tuple[Tok
     description |= {"truncation": None, "padding": None, "post_processor": None, "decoder": None}
     if "dropout" in description["model"]:
         description["model"]["dropout"] = None
+    _hide_special_tokens(description)
     encoder = Tokenizer.from_str(json.dumps(description))
     encoder.encode_special_tokens = True
     return encoder, digest(description)
 
 
-def _from_vocabulary_file(path: Path, lowercase: bool | None) -> transformers.PreTrainedTokenizerBase:
-    pieces = read_text(path).rstrip("\n").split("\n")
-    if missing := [token for token in BERT_SPECIAL_TOKENS if token not in pieces]:
-        raise UserError(
-            f"tokenizer.name: {path} has no line for {', '.join(missing)}.",
-            "A vocab.txt has one WordPiece a line. For other kinds, name the tokenizer's folder.",
-        )
-    if lowercase is None:
-        # Chinese and uncased vocabularies hold a few capitals too, but only in markers like <S> and [CLS].
-        lowercase = not any(piece.isalpha() and piece != piece.lower() for piece in pieces)
-    return wordpiece(pieces, lowercase, strip_accents=None)
+def _hide_special_tokens(description: dict[str, Any]) -> None:
+    """Unigram and whole-word models find "</s>" in their own vocabulary. Under names that no text has, they cannot."""
+    special = [token for token in description["added_tokens"] if token["special"]]
+    hidden = {token["content"]: f"\ufffe {token['id']}" for token in special}
+    for token in special:
+        token["content"] = hidden[token["content"]]
+    model = description["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {hidden.get(piece, piece): index for piece, index in model["vocab"].items()}
+    else:
+        model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+    if model.get("unk_token") in hidden:
+        model["unk_token"] = hidden[model["unk_token"]]
+    if "merges" in model:
+        model["merges"] = [pair for pair in model["merges"] if hidden.keys().isdisjoint([*pair, "".join(pair)])]

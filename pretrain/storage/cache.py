@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from pretrain.storage.atomic import atomic, remove_unfinished, writing
 
@@ -26,22 +27,46 @@ class Cache:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pretrain"
         self.folder = Path(folder).expanduser() if folder else default
 
-    def get(self, kind: str, key: Any, make: Callable[[Path], object]) -> Path:
-        """The entry for `key`. If it is missing, one process calls `make` while the others wait."""
+    def path(self, kind: str, key: Any) -> Path:
         name = digest(key)
-        path = self.folder / kind / name[:2] / name
+        return self.folder / kind / name[:2] / name
+
+    def get(self, kind: str, key: Any, make: Callable[[Path], object]) -> Path:
+        """The entry for `key`. If it is missing, one process calls `make` while the others wait, however long."""
+        return self._make(self.path(kind, key), make, timeout=-1)
+
+    def offer(self, kind: str, key: Any, make: Callable[[Path], object]) -> None:
+        """Make the entry, unless it exists or another process is at it."""
+        with suppress(_Busy):
+            self._make(self.path(kind, key), make, timeout=0)
+
+    def content_digest(self, path: Path) -> str:
+        """A file's SHA-256, read again only if the file was touched. No edit can keep the change time."""
+        return self.get("digests", _status(path), lambda draft: draft.write_text(file_digest(path))).read_text()
+
+    def knows_content(self, path: Path) -> bool:
+        return self.path("digests", _status(path)).exists()
+
+    def _make(self, path: Path, make: Callable[[Path], object], timeout: float) -> Path:
         if not path.exists():
             with writing(path.parent):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with FileLock(path.with_suffix(".lock")):
+                try:
+                    held = FileLock(path.with_suffix(".lock")).acquire(timeout)
+                except Timeout:
+                    raise _Busy from None
+                with held:
                     if not path.exists():
-                        remove_unfinished(path.parent, name)
+                        remove_unfinished(path.parent, path.name)
                         with atomic(path) as draft:
                             make(draft)
         return path
 
-    def content_digest(self, path: Path) -> str:
-        """A file's SHA-256, read again only if the file was touched. No edit can keep the change time."""
-        status = path.stat()
-        key = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-        return self.get("digests", key, lambda draft: draft.write_text(file_digest(path))).read_text()
+
+class _Busy(Exception):
+    """Not an OSError, as the lock's own is, which would be told as a failure to write."""
+
+
+def _status(path: Path) -> list[Any]:
+    status = path.stat()
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

@@ -1,4 +1,4 @@
-"""Opening the text files that users bring."""
+"""Opening the text files that users bring, and showing their text."""
 
 import io
 import json
@@ -11,20 +11,33 @@ from pretrain.errors import UserError
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8.") -> Iterator[TextIO]:
-    """UTF-8, or the Unicode form that a byte-order mark names, with any line ending."""
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as raw:
-            text = io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek(4)))
-            try:
-                yield text
-            except UnicodeDecodeError as error:
-                offset = raw.tell() - len(error.object) + error.start
-                raise UserError(f"{path}, byte {offset:,}: not {error.encoding} ({error.reason}).", remedy) from None
+            yield raw
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+        problem = f"Cannot read {printable(str(path))}: {error.strerror}."
+        raise UserError(problem, "Check the path and its permissions.") from None
+
+
+@contextmanager
+def decoded(raw: io.BufferedReader, name: object, encoding: str | None, remedy: str) -> Iterator[TextIO]:
+    """UTF-8, or the Unicode form that a byte-order mark names, with any line ending."""
+    with io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek(4))) as text:
+        try:
+            yield text
+        except UnicodeDecodeError as error:
+            offset = raw.tell() - len(error.object) + error.start
+            raise UserError(f"{name}, byte {offset:,}: not {error.encoding} ({error.reason}).", remedy) from None
+        except UnicodeError as error:  # as from utf-16 without a mark
+            raise UserError(f"{name}, byte 0: {error}.", remedy) from None
 
 
 def read_text(path: Path) -> str:
-    with open_text(path) as text:
+    with open_bytes(path) as raw, decoded(raw, path, None, "Save it as UTF-8.") as text:
         return text.read()
+
+
+def printable(text: str) -> str:
+    """With escapes for whatever a terminal would act on."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -20,6 +20,7 @@ from pretrain.training.reporting import Reporter
 from pretrain.training.setting_up import Setup
 from pretrain.training.stopping import StopRequests
 from pretrain.training.summary import summarise
+from pretrain.training.timetable import Timetable
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +28,20 @@ log = logging.getLogger(__name__)
 def assemble(
     setup: Setup, saver: Saver, console: Console, callbacks: Sequence[Callback], started: float, resources: ExitStack
 ) -> Loop:
-    experiment, ranks, settings, timetable = setup.experiment, setup.ranks, setup.settings, setup.timetable
+    experiment, ranks, settings, order = setup.experiment, setup.ranks, setup.settings, setup.data.order
+    timetable = Timetable.of(experiment, order)
     model, objective, examples = setup.model, setup.inputs.objective, setup.data.train_examples
     micro_tokens = experiment.batch.micro_tokens or fitting_tokens(
         model, settings, ranks, experiment.data.max_length, experiment.objective.mask_rate
     )
     division = Division(ranks, objective, micro_tokens, settings.accumulation, model.is_packed)
-    steps = timetable.expected_steps(experiment.batch, examples.tokens_per_epoch / len(examples))
+    steps = timetable.expected_steps(experiment.batch, setup.data.mean_length)
     log.info("%s", summarise(setup, division, steps))
     held_out = setup.data.eval_examples if timetable.evaluate.amount else None
     if timetable.evaluate.amount and not held_out:
         log.warning("No text is held out, so there will be no evaluation")
     engine = resources.enter_context(closing(Engine(Scorer(model, objective), settings, experiment.optimizer, ranks)))
-    batches = StepBatches(examples, experiment.seed, experiment.batch, timetable, division)
+    batches = StepBatches(examples, order, experiment.batch, timetable, division)
     files = MetricsFiles(setup.folder.path) if ranks.is_main else None
     return Loop(
         experiment=experiment,
@@ -51,7 +53,7 @@ def assemble(
         batches=resources.enter_context(closing(batches)),
         evaluate=(lambda: engine.evaluate(evaluation_batches(held_out, division))) if held_out else None,
         guard=Guard(experiment.guard, DTYPE_NAMES[settings.dtype]),
-        reporter=Reporter(files, console, callbacks if ranks.is_main else (), timetable.length, len(examples)),
+        reporter=Reporter(files, console, callbacks if ranks.is_main else (), timetable.length, order),
         history=setup.folder.history,
         saver=saver,
         stop_requests=StopRequests(started + timetable.time_limit.amount if timetable.time_limit.amount else None),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pretrain.config import BatchConfig
-from pretrain.data.order import Stream
+from pretrain.data.mixing import Mixture, Order
 from pretrain.distributed import Ranks
 from pretrain.durations import Progress
 from pretrain.models.batch import PackedBatch
@@ -97,10 +97,10 @@ class StepBatches:
     """Makes the next step's batch while this one runs."""
 
     def __init__(
-        self, examples: Examples, seed: int, config: BatchConfig, timetable: Timetable, division: Division
+        self, examples: Examples, order: Order, config: BatchConfig, timetable: Timetable, division: Division
     ) -> None:
         self._examples, self._config, self._timetable, self._division = examples, config, timetable, division
-        self._stream = Stream(len(examples), seed)
+        self._order = order
         self._thread = ThreadPoolExecutor(1, "batches")
         self._ahead: Future[StepBatch] | None = None
 
@@ -119,8 +119,17 @@ class StepBatches:
         picks = self._pick(done)
         micro_batches = self._division.own_share(self._examples, picks)
         counts = [sum(len(b.targets[term].labels) for b in micro_batches) for term in self._division.objective.terms]
-        after = Progress(done.steps + 1, done.examples + len(picks), done.tokens + sum(p.length for p in picks))
+        tokens = done.tokens + sum(pick.length for pick in picks)
+        after = Progress(done.steps + 1, done.examples + len(picks), tokens, self._source_tokens(done, picks))
         return StepBatch(micro_batches, counts, done, after)
+
+    def _source_tokens(self, done: Progress, picks: Sequence[Pick]) -> list[int]:
+        if not isinstance(self._order, Mixture):
+            return []
+        tokens = list(done.source_tokens) or [0] * len(self._order.streams)
+        for pick in picks:
+            tokens[self._order.source_of(pick.example)] += pick.length
+        return tokens
 
     def _pick(self, done: Progress) -> list[Pick]:
         config, length = self._config, self._timetable.length
@@ -132,7 +141,7 @@ class StepBatches:
         picks: list[Pick] = []
         tokens = 0
         while len(picks) < most_sequences:
-            example, epoch = self._stream.at(done.examples + len(picks))
+            example, epoch = self._order.at(done.examples + len(picks))
             pick = Pick(self._examples.length(example, epoch), example, epoch)
             tokens += pick.length
             if picks and tokens > most_tokens:

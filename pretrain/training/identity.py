@@ -38,12 +38,15 @@ def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[
         },
         "learning": {
             "tokenizer.vocab_size": experiment.tokenizer.vocab_size,
+            "tokenizer.kind": experiment.tokenizer.kind,
             "tokenizer.lowercase": experiment.tokenizer.lowercase,
         },
         "optimizer": {"optimizer.name": experiment.optimizer.name, "objective.name": experiment.objective.name},
         "stream": {
             "seed": experiment.seed,
             "data.max_length": experiment.data.max_length,
+            "data.weights": experiment.data.weights,
+            "data.temperature": experiment.data.temperature,
             "objective.short_seq_prob": experiment.objective.short_seq_prob,
         },
     }
@@ -54,6 +57,9 @@ def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[
             "the fingerprint of data.train": data.whole.fingerprint,
             "the number of tokens held out of data.train": data.whole.num_tokens - data.train.num_tokens,
             "the number of examples in an epoch": len(data.train_examples),
+            "the number of documents by source and epoch": [
+                [sum(shard.records for shard in shards) for shards in source.epochs] for source in data.sources
+            ],
         }
     return identity
 

@@ -1,40 +1,32 @@
 """What an experiment trains and on what: the model's config, the tokenizer, the objective and the examples."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 import transformers
 
 from pretrain.config import Experiment
-from pretrain.data.corpus import Corpus
-from pretrain.data.holdout import hold_out
+from pretrain.data.files import DataFile
+from pretrain.data.gathering import Source, gather, is_store
 from pretrain.data.learning import learn_tokenizer
 from pretrain.data.readers.base import ReadOptions
-from pretrain.data.sources import find_files
+from pretrain.data.sharding import Sharder, ShowProgress
+from pretrain.data.sources import as_list, find_files
 from pretrain.data.tokenizer import Vocabulary, load_tokenizer
-from pretrain.data.tokenizing import CorpusTokenizer
-from pretrain.errors import UserError
+from pretrain.data.tokenizing import TextEncoder
+from pretrain.errors import UserError, redact
 from pretrain.models.building import ModelSource, build_model, check_length
 from pretrain.objectives import find_objective
-from pretrain.objectives.base import Examples, Objective
+from pretrain.objectives.base import Objective
 from pretrain.storage.cache import Cache
-
-# Held-out masks do not follow the run's seed, so that the losses of different runs compare.
-_EVAL_SEED = 0
+from pretrain.storage.remote import stage
+from pretrain.storage.text import printable
+from pretrain.training.dataset import Data as Data
+from pretrain.training.dataset import build_data
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Data:
-    whole: Corpus
-    """data.train, before any part is held out."""
-    train: Corpus
-    held_out: Corpus
-    train_examples: Examples
-    eval_examples: Examples | None
 
 
 class Inputs:
@@ -45,8 +37,11 @@ class Inputs:
         self._experiment = experiment
         data = experiment.data
         self._cache = Cache(data.cache)
-        self._options = ReadOptions(data.text_column, data.layout, data.encoding)
-        self._train_files = find_files(data.train, "data.train")
+        self._options = ReadOptions.of(data)
+        entries = as_list(data.train)
+        groups = [[entry] for entry in entries] if entries and (data.weights or data.temperature) else [entries]
+        self._sources = [(", ".join(group), find_files(group, "data.train")) for group in groups]
+        self._train_files = list(dict.fromkeys(file for _, files in self._sources for file in files))
         self._eval_files = find_files(data.eval, "data.eval") if data.eval else []
         objective_class = find_objective(experiment.objective.name)
         if data.max_length < objective_class.shortest:
@@ -59,39 +54,50 @@ class Inputs:
         with torch.device("meta"):
             check_length(build_model(self.model_class, unsized, seed=0), data.max_length, self.source.is_trained)
         self.tokenizer, self.tokenizer_origin = self._find_tokenizer(earlier)
+        self._target_tokenizer = self._find_target_tokenizer()
         self.vocabulary = Vocabulary.of(self.tokenizer)
         self.config = self.source.config(experiment.model.overrides, self.vocabulary)
         self.objective: Objective = objective_class(experiment.objective, self.vocabulary, data.max_length)
         if experiment.tokenizer.name and self.source.is_trained:
             self._warn_of_foreign_tokenizer()
 
-    def read_data(self, rank: int = 0, num_ranks: int = 1) -> Data:
-        objective = self.objective
-        tokenizer = CorpusTokenizer(self.tokenizer, self._options, objective.needs_sentences, self._cache)
-        whole = tokenizer.corpus(self._train_files, "data.train", rank, num_ranks)
-        if self._eval_files:
-            train, held_out = whole, tokenizer.corpus(self._eval_files, "data.eval")
-            if shared := {file.resolve() for file in self._train_files} & {f.resolve() for f in self._eval_files}:
-                log.warning("%s is in both data.train and data.eval, so the held-out loss will flatter", min(shared))
-        else:
-            train, held_out = hold_out(whole, self._experiment.data.holdout)
-        return Data(
-            whole=whole,
-            train=train,
-            held_out=held_out,
-            train_examples=objective.examples(train, self._experiment.seed, self._cache),
-            eval_examples=objective.examples(held_out, _EVAL_SEED, self._cache) if held_out.num_tokens else None,
-        )
+    def read_data(self, rank: int = 0, num_ranks: int = 1, show_progress: ShowProgress | None = None) -> Data:
+        """Ranks that share the cache divide the work. They do not communicate."""
+        experiment, objective = self._experiment, self.objective
+        encoder = TextEncoder(self.tokenizer, objective.needs_sentences, self._target_tokenizer)
+        sharder = Sharder(self.tokenizer, encoder, self._options, experiment.objective.name, self._cache, show_progress)
+        files = [file for file in dict.fromkeys(self._train_files + self._eval_files) if not is_store(file)]
+        made = dict(zip(files, sharder.shards(files, rank, num_ranks), strict=True))
+
+        def source(name: str, key: str, files: Sequence[DataFile]) -> Source:
+            return gather(printable(redact(name)), key, files, made, self.vocabulary, self._cache)
+
+        sources = [source(name, "data.train", files) for name, files in self._sources]
+        evaluation = [source("", "data.eval", self._eval_files)] if self._eval_files else []
+        held_out = {file.address for file in self._eval_files}
+        if held_out and (shared := [file for file in self._train_files if file.address in held_out]):
+            log.warning("%s is in both data.train and data.eval, so the held-out loss will flatter", shared[0])
+        return build_data(experiment, objective, sources, evaluation, self._cache)
 
     def _find_tokenizer(self, earlier: Path | None) -> tuple[transformers.PreTrainedTokenizerBase, str]:
         config = self._experiment.tokenizer
         if config.name:
-            return load_tokenizer(config.name, config.lowercase), config.name
+            name = stage(config.name, "tokenizer.name", self._cache)
+            return load_tokenizer(name, config.lowercase, config.kind), redact(config.name)
         if earlier:
             return load_tokenizer(str(earlier)), "the checkpoint's"
         if self.source.is_trained:
-            return load_tokenizer(self.source.name, config.lowercase), "the model's own"
+            return load_tokenizer(self.source.name, config.lowercase, config.kind), "the model's own"
+        if store := next(filter(is_store, self._train_files), None):
+            return load_tokenizer(str(store.local_folder(self._cache) / "tokenizer")), "the prepared store's"
         return learn_tokenizer(self._train_files, self._options, config, self._cache), "learnt from data.train"
+
+    def _find_target_tokenizer(self) -> transformers.PreTrainedTokenizerBase | None:
+        if self._options.target_column is None:
+            return None
+        log.warning("data.target_column is stored, but %s does not train on it", self._experiment.objective.name)
+        name, key = self._experiment.tokenizer.target, "tokenizer.target"
+        return load_tokenizer(stage(name, key, self._cache), key=key) if name else self.tokenizer
 
     def _warn_of_foreign_tokenizer(self) -> None:
         try:

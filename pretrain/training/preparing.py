@@ -1,12 +1,15 @@
 """Doing a run's work on its data ahead of the run."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pretrain import distributed
 from pretrain.config import Experiment
+from pretrain.data.prepared import write_store
 from pretrain.experiment_files import checked_copy
+from pretrain.storage.cache import Cache
 from pretrain.training.console import Console
+from pretrain.training.findings import describe
 from pretrain.training.inputs import Inputs
 from pretrain.training.origin import Origin
 from pretrain.training.validation import validate
@@ -17,8 +20,19 @@ class Prepared:
     """About `data.train`, before any part is held out."""
 
     records: int
+    """Documents, or ready-made examples."""
     tokens: int
+    predictions: int | None
+    """The stored masks of ready-made examples. None for raw text."""
     fingerprint: str
+    dropped: int
+    """Records without a token."""
+    skipped: int
+    """Bad records, with data.skip_bad_records."""
+    unknown_share: float
+    stores: list[str]
+    """A folder for each source. As data.train, they take the place of the sources."""
+    description: str = field(repr=False)
 
 
 def prepare(experiment: Experiment) -> Prepared:
@@ -26,8 +40,26 @@ def prepare(experiment: Experiment) -> Prepared:
     experiment = checked_copy(experiment)
     validate(experiment)
     ranks = distributed.join("cpu")
-    with Console(sys.stderr, ranks.is_main):
+    with Console(sys.stderr, ranks.is_main) as console:
         origin = Origin.of_new_run(experiment, ranks)
         with ranks.together():
-            corpus = Inputs(experiment, origin.model_name, origin.folder).read_data(ranks.rank, ranks.size).whole
-    return Prepared(records=corpus.num_documents, tokens=corpus.num_tokens, fingerprint=corpus.fingerprint)
+            inputs = Inputs(experiment, origin.model_name, origin.folder)
+            data = inputs.read_data(ranks.rank, ranks.size, console.show_progress)
+            cache = Cache(experiment.data.cache)
+            stores = [
+                str((source.store or write_store(source.epochs, inputs.tokenizer, cache)).absolute())
+                for source in data.sources
+            ]
+    notes = [shard.notes for source in data.sources for shard in source.shards]
+    predictions = [one.predictions for one in notes if one.predictions is not None]
+    return Prepared(
+        records=data.whole.num_documents,
+        tokens=data.whole.num_tokens,
+        predictions=sum(predictions) if predictions else None,
+        fingerprint=data.whole.fingerprint,
+        dropped=sum(one.dropped for one in notes),
+        skipped=sum(one.skipped for one in notes),
+        unknown_share=sum(one.unknown for one in notes) / data.whole.num_tokens,
+        stores=stores,
+        description=describe(data, inputs.tokenizer, stores),
+    )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
+from pretrain.data.mixing import Mixture, Order
 from pretrain.durations import Duration, Progress
 from pretrain.engine.engine import Scores, StepResult
 from pretrain.training.callbacks import Callback
@@ -26,11 +27,11 @@ class Reporter:
         console: Console,
         callbacks: Sequence[Callback],
         length: Duration,
-        examples_per_epoch: int,
+        order: Order,
     ) -> None:
         """Ranks other than the main one get no files and no callbacks."""
         self._files, self._console, self._callbacks = files, console, callbacks
-        self._length, self._examples_per_epoch = length, examples_per_epoch
+        self._length, self._order = length, order
         self._recent: deque[tuple[float, Progress]] = deque(maxlen=_PACE_STEPS + 1)
 
     def start_from(self, progress: Progress) -> None:
@@ -56,7 +57,8 @@ class Reporter:
             "lr": lr,
             "grad_norm": result.grad_norm,
             "tokens": progress.tokens,
-            "epoch": progress.examples / self._examples_per_epoch,
+            "epoch": self._order.epochs_at(progress.examples),
+            **self._by_source(progress),
             "tokens_per_second": speed,
             "loss_scale": result.loss_scale,
             "skipped_steps": skipped_steps,
@@ -93,3 +95,12 @@ class Reporter:
 
     def is_stop_wanted(self) -> bool:
         return any(callback.should_stop() for callback in self._callbacks)
+
+    def _by_source(self, progress: Progress) -> dict[str, float]:
+        if not isinstance(self._order, Mixture):
+            return {}
+        figures: dict[str, Sequence[float]] = {
+            "tokens": progress.source_tokens,
+            "epoch": self._order.source_epochs_at(progress.examples),
+        }
+        return {f"source_{number}_{name}": value for name, row in figures.items() for number, value in enumerate(row)}

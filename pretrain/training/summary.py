@@ -4,6 +4,7 @@ import torch
 
 from pretrain.distributed import Ranks
 from pretrain.training.batches import Division
+from pretrain.training.findings import source_rows
 from pretrain.training.setting_up import Setup
 
 
@@ -18,13 +19,17 @@ def summarise(setup: Setup, division: Division, expected_steps: int) -> str:
         else f"micro-batches of up to {division.micro_tokens:,} tokens"
     )
     path = f"packed, {model.kernel} attention" if model.is_packed else "padded: this family cannot be packed"
+    records = "examples" if all(source.corpus.is_ready_made for source in data.sources) else "documents"
+    has_masks = any(shard.notes.predictions for shard in data.train.shards)
+    masks = f"; {experiment.objective.masks} masks" if has_masks else ""
     rows = {
         "Model": f"{inputs.source.name}, {parameters / 1e6:,.1f}M parameters, {setup.weights_origin}; {path}",
         "Tokenizer": f"{inputs.tokenizer_origin}, {inputs.vocabulary.size:,} tokens",
-        "Data": f"{data.train.num_tokens:,} tokens in {data.train.num_documents:,} documents, "
+        "Data": f"{data.train.num_tokens:,} tokens in {data.train.num_documents:,} {records}, "
         f"{data.held_out.num_tokens:,} tokens held out",
-        "Objective": f"{experiment.objective.name}, {len(data.train_examples):,} sequences of up to "
-        f"{experiment.data.max_length} an epoch",
+        **source_rows(data),
+        "Objective": f"{experiment.objective.name}, {data.order.position_after(1):,} sequences of up to "
+        f"{experiment.data.max_length} an epoch{masks}",
         "Batch": f"{size} a step, {micro}",
         "Steps": f"{'' if experiment.steps else 'about '}{expected_steps:,}; {optimizer.name} at {optimizer.lr:g}, "
         f"schedule {experiment.schedule.name}",

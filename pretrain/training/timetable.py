@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, fields, replace
 
 from pretrain.config import BatchConfig, Experiment
+from pretrain.data.mixing import Order
+from pretrain.data.order import Stream
 from pretrain.durations import Duration
 from pretrain.errors import UserError
 
@@ -19,8 +21,9 @@ class Timetable:
     time_limit: Duration
 
     @classmethod
-    def of(cls, experiment: Experiment, examples_per_epoch: int) -> "Timetable":
-        length = _length(experiment, examples_per_epoch)
+    def of(cls, experiment: Experiment, order: Order | int) -> "Timetable":
+        """In place of the order, the number of examples in an epoch will do."""
+        length = _length(experiment, Stream(order, 0) if isinstance(order, int) else order)
         time_limit = Duration.parse(experiment.time_limit or "0 seconds", "time_limit", allow_time=True)
         if time_limit.unit != "seconds":
             raise UserError(f"time_limit is {experiment.time_limit!r}.", "Give a time, such as '23.5 hours'.")
@@ -42,11 +45,11 @@ class Timetable:
         return math.ceil(self.length.amount / per_step[self.length.unit])
 
 
-def _length(experiment: Experiment, examples_per_epoch: int) -> Duration:
+def _length(experiment: Experiment, order: Order) -> Duration:
     if experiment.steps is not None:
         return Duration(experiment.steps, "steps")
     if experiment.tokens is None:
-        return Duration(math.ceil(round((experiment.epochs or 1) * examples_per_epoch, 6)), "examples")
+        return Duration(order.position_after(experiment.epochs or 1), "examples")
     try:
         length = Duration.parse(f"{str(experiment.tokens).removesuffix('tokens')} tokens", "tokens")
     except UserError:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pretrain.config import Experiment
+from pretrain.data.sources import as_list
 from pretrain.errors import UserError
 
 _Rule = tuple[Callable[[Any], bool], str]
@@ -34,6 +35,8 @@ _RULES: dict[str, _Rule] = {
     "epochs": _POSITIVE,
     "tokenizer.vocab_size": _at_least(16),
     "data.holdout": (lambda value: 0 <= value <= 0.5, "from 0 to 0.5"),
+    "data.weights": (lambda weights: all(0 < w < math.inf for w in weights), "numbers above 0"),
+    "data.temperature": _POSITIVE,
     "data.encoding": (_is_text_encoding, "an encoding that Python knows, such as cp1252"),
     "objective.mask_rate": _SHARE,
     "objective.mask_share": _SHARE,
@@ -53,7 +56,7 @@ _RULES: dict[str, _Rule] = {
     "guard.spike": (lambda value: value > 1, "above 1"),
     "guard.max_rollbacks": _at_least(1),
 }
-_EXCLUSIVE = (("steps", "epochs", "tokens"), ("batch.sequences", "batch.tokens"))
+_EXCLUSIVE = (("steps", "epochs", "tokens"), ("batch.sequences", "batch.tokens"), ("data.weights", "data.temperature"))
 
 
 def validate(experiment: Experiment) -> None:
@@ -69,6 +72,11 @@ def validate(experiment: Experiment) -> None:
     for key in ("batch.tokens", "batch.micro_tokens"):
         if (value := value_of(key)) is not None and value < experiment.data.max_length:
             raise UserError(f"{key} is {value}.", f"It must be at least data.max_length, {experiment.data.max_length}.")
+    if (weights := experiment.data.weights) is not None and len(weights) != len(as_list(experiment.data.train)):
+        entries = len(as_list(experiment.data.train))
+        raise UserError(f"data.weights has {len(weights)} numbers, and data.train {entries} entries.", "Give one each.")
+    if experiment.tokenizer.target and experiment.data.target_column is None:
+        raise UserError("tokenizer.target is set, but for what text?", "Set data.target_column.")
     if experiment.objective.mask_share + experiment.objective.random_share > 1 + 1e-9:
         raise UserError("objective.mask_share and objective.random_share add up to more than 1.", "Lower one.")
     if experiment.checkpoint.keep_best and not experiment.eval_every:

@@ -8,9 +8,10 @@ import tokenizers
 import pretrain
 from pretrain import UserError
 from pretrain.data.readers import base, plain_text, read_passages
-from pretrain.data.readers.base import ReadOptions
+from pretrain.data.readers.base import Reading, ReadOptions
 from pretrain.data.sentences import split_sentences
 from pretrain.data.sources import find_files
+from tests.support.corpora import documents
 from tests.support.workspace import write_jsonl
 
 DOCUMENTS = ["Café au lait.\nUn thé, s'il vous plaît.", "中文的句子。", "The end"]
@@ -29,11 +30,6 @@ SAVED = {
     "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
     "capital column": lambda text: text.replace('"text"', '"Text"').encode(),
 }
-
-
-def documents(path, **options):
-    joined = "".join(text + "\0" * ends for text, ends in read_passages(path, ReadOptions(**options)))
-    return joined.split("\0")[:-1]
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -66,7 +62,7 @@ def test_documents_longer_than_a_passage_are_cut_between_words_only(tmp_path, mo
     (tmp_path / "a.txt").write_text("\n\n".join(texts))
     words = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
     for path in (tmp_path / "a.txt", write_jsonl(tmp_path / "a.jsonl", texts)):
-        passages = [text for text, _ in read_passages(path, ReadOptions())]
+        passages = [passage.text for passage in read_passages(Reading(path, ReadOptions()))]
         assert documents(path) == texts
         assert max(map(len, passages)) <= size
         assert [w for p in passages for w, _ in words(p)] == [w for text in texts for w, _ in words(text)]
@@ -80,7 +76,7 @@ def test_documents_longer_than_a_passage_are_cut_between_words_only(tmp_path, mo
         ("a.txt", "fine\ncafé".encode("cp1252") + b" noir", "(?s)a.txt, byte 8: not utf-8.*data.encoding"),
         ("a.txt", b"some text\nand \0\1\2", "a.txt, line 2: a zero byte"),
         ("a.jsonl", b'{"text": "ban"}\n\n{"text": "ba', "a.jsonl, line 3: not valid JSON"),
-        ("a.jsonl", b'{"body": "ban"}', "(?s)line 1: no field 'text' .it has 'body'.*data.text_column"),
+        ("a.jsonl", b'{"id": "ban"}', "(?s)line 1: no field of text .it has 'id'.*data.text_column"),
         ("a.jsonl", b'{"text": null}', "line 1: 'text' is null"),
         ("a.jsonl", b'["ban"]', "line 1: not a JSON object"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*surrogate"),
@@ -107,7 +103,7 @@ def test_folders_and_globs_give_each_file_once_in_a_fixed_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     entries = [str(tmp_path / entry) for entry in ("*.txt", "c/a[1].jsonl", "c", "**/z.txt")]
-    assert [file.name for file in find_files(entries, "key")] == ["d.txt", "a[1].jsonl", "b.txt", "z.txt"]
+    assert [file.parts[-1] for file in find_files(entries, "key")] == ["d.txt", "a[1].jsonl", "b.txt", "z.txt"]
 
 
 def test_sentences_are_split_without_losing_a_character():

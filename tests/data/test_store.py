@@ -7,7 +7,7 @@ import transformers
 
 import pretrain
 from pretrain import UserError
-from pretrain.data import tokenizing
+from pretrain.data import sharding, tokenizing
 from pretrain.data.corpus import Corpus
 from pretrain.data.holdout import hold_out
 from pretrain.data.order import Permutation, Stream
@@ -53,10 +53,8 @@ def test_text_that_looks_like_a_special_token_stays_text(workspace):
 
 
 def test_only_new_text_or_a_new_tokenizer_is_tokenized(workspace, monkeypatch):
-    read, real = [], tokenizing.read_passages
-    monkeypatch.setattr(
-        tokenizing, "read_passages", lambda file, options: read.append(file.name) or real(file, options)
-    )
+    read, real = [], sharding.read_passages
+    monkeypatch.setattr(sharding, "read_passages", lambda reading: read.append(reading.path.name) or real(reading))
     stored(workspace)
     moved = workspace.corpus.rename(workspace.folder / "moved.jsonl")
     stored(workspace, data__train=[str(moved), str(write_jsonl(workspace.folder / "new.jsonl", ["ban"]))])

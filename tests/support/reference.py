@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from pretrain.data.order import Stream
 from pretrain.models.building import build_model
 from pretrain.training.inputs import Inputs
 
@@ -27,7 +26,8 @@ def padded(examples, pad_id):
         batch["labels"][row, example.targets["mlm"].positions] = torch.tensor(example.targets["mlm"].labels)
     if "nsp" in examples[0].targets:
         batch["next_sentence_label"] = torch.tensor([example.targets["nsp"].labels[0] for example in examples])
-        second = torch.tensor([example.second_segment for example in examples])
+    if any(example.second_segment for example in examples):
+        second = torch.tensor([example.second_segment or shape[1] for example in examples])
         batch["token_type_ids"] = (torch.arange(shape[1]) >= second[:, None]) * batch["attention_mask"]
     return batch
 
@@ -93,8 +93,8 @@ class Trained:
 
 def train_plainly(experiment, warmup=0, clipping=1.0, skip=()):
     inputs = Inputs(experiment, experiment.model.name)
-    examples = inputs.read_data().train_examples
-    stream, size = Stream(len(examples), experiment.seed), experiment.batch.sequences
+    data = inputs.read_data()
+    examples, stream, size = data.train_examples, data.order, experiment.batch.sequences
     model = build_model(inputs.model_class, inputs.config, experiment.seed)
     decay = 0.01 if experiment.optimizer.weight_decay is None else experiment.optimizer.weight_decay
     steppers = optimizers(model, experiment.optimizer.name or "adamw", experiment.optimizer.lr, decay)

@@ -1,25 +1,121 @@
-"""One module a file format."""
+"""One module a file format, and the table by which a file's format is known."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import PurePath
 
-from pretrain.data.readers import json_lines, plain_text
-from pretrain.data.readers.base import Passage, ReadOptions
+from pretrain.data.readers import (
+    arrow,
+    delimited,
+    gluon,
+    hdf5,
+    json_document,
+    json_lines,
+    ofrecord,
+    parquet,
+    plain_text,
+    pregenerated,
+    tfrecord,
+    uer,
+    word_pieces,
+)
+from pretrain.data.readers.base import Passage, Reading
+from pretrain.data.readers.examples import Conventions, Record
+from pretrain.errors import UserError
+from pretrain.storage import compression
 
-Reader = Callable[[Path, ReadOptions], Iterator[Passage]]
-
-READERS: dict[str, Reader] = {
-    ".txt": plain_text.read,
-    ".jsonl": json_lines.read,
-    ".ndjson": json_lines.read,
-}
+_HEAD = 1 << 16
+_FOREIGN = ".7z .doc .docx .epub .htm .html .odt .pdf .rar .rtf .tar .tgz .xls .xlsx .xml .zip".split()
 
 
-def format_of(path: Path) -> str | None:
-    return suffix if (suffix := path.suffix.lower()) in READERS else None
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    name: str
+    suffixes: tuple[str, ...] = ()
+    magic: Callable[[bytes], object] | None = None
+    """Recognises the first bytes, whatever the file is called."""
+    opening: str | None = None
+    """A pattern for the first characters."""
+    passages: Callable[[Reading], Iterator[Passage]] | None = None
+    records: Callable[[Reading, Conventions], Iterator[Record]] | None = None
+    """Instead of passages, for what is tokenized already."""
+    is_wrapped: bool = True
+    """Whether those records are whole examples, rather than documents."""
 
 
-def read_passages(path: Path, options: ReadOptions) -> Iterator[Passage]:
-    for text, ends_document in READERS[path.suffix.lower()](path, options):
-        yield Passage(unicodedata.normalize("NFC", text), ends_document)
+def _starts(pattern: bytes) -> Callable[[bytes], object]:
+    return re.compile(pattern).match
+
+
+READERS = (
+    Format(name="TFRecord", suffixes=(".tfrecord", ".tfrecords"), magic=tfrecord.recognises, records=tfrecord.read),
+    Format(name="OFRecord", suffixes=(".ofrecord",), magic=ofrecord.recognises, records=ofrecord.read),
+    Format(name="UER", suffixes=(".pt",), magic=_starts(rb"\x80[\x02-\x05]"), records=uer.read),
+    Format(name="GluonNLP", suffixes=(".npz",), magic=_starts(rb"PK\x03\x04"), records=gluon.read),
+    Format(name="HDF5", suffixes=(".hdf5", ".h5"), magic=_starts(rb"\x89HDF"), records=hdf5.read),
+    Format(name="Parquet", suffixes=(".parquet",), magic=_starts(rb"PAR1\x15"), passages=parquet.read),
+    Format(name="Arrow", suffixes=(".arrow", ".feather"), magic=_starts(rb"ARROW1\0|\xff{4}"), passages=arrow.read),
+    Format(name="pregenerated examples", opening=r'\s*(?=\{).*?[{,] *"masked_lm_labels" *:', records=pregenerated.read),
+    Format(
+        name="word pieces",
+        opening=r'\s*\[\s*\{(?![^}]*"text"\s*:)[^{}]*?"tokens"\s*:\s*\[',
+        records=word_pieces.read,
+        is_wrapped=False,
+    ),
+    Format(
+        name="JSON Lines", suffixes=(".jsonl", ".ndjson"), opening=r'\s*\{ *".*\}\s*\n\s*\{', passages=json_lines.read
+    ),
+    Format(name="JSON", suffixes=(".json",), opening=r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', passages=json_document.read),
+    Format(name="CSV or TSV", suffixes=(".csv", ".tsv"), passages=delimited.read),
+    Format(name="plain text", suffixes=(".txt", ".text"), passages=plain_text.read),
+)
+
+
+def suffix_of(name: str) -> str:
+    """The ending that tells the format: that before a compression's."""
+    path = PurePath(name.lower())
+    return (path.with_suffix("") if path.suffix in compression.SUFFIXES else path).suffix
+
+
+def format_named(name: str) -> Format | None:
+    suffix = suffix_of(name)
+    return next((row for row in READERS if suffix in row.suffixes), None)
+
+
+def format_of(reading: Reading) -> Format:
+    """By content, else by name, else plain text."""
+    named = format_named(reading.path.name)
+    if suffix_of(reading.path.name) in _FOREIGN:
+        formats = ", ".join(row.suffixes[0] for row in READERS if row.suffixes)
+        raise UserError(f"{reading.name} is in no known format.", f"Unpack or convert it. The formats are {formats}.")
+    with reading.stored_bytes() as raw:
+        if reading.path.suffix.lower() in compression.SUFFIXES and len(raw.peek(16)) < 16:
+            raise reading.error(f"by byte {len(raw.peek(16))}", "cut short")
+        compression.check_start(raw, reading.name)
+    with reading.content() as content:
+        head = content.read(16)
+    if found := next(
+        (row for row in READERS if row.magic and row.magic(head)), named if named and named.magic else None
+    ):
+        return found
+    with reading.text() as text:
+        opening = text.read(_HEAD)
+    found = next((row for row in READERS if row.opening and re.match(row.opening, opening)), None)
+    if named and named.passages is json_lines.read and not (found and found.records):
+        return named  # its first line may be broken, or longer than the head
+    return found or named or READERS[-1]
+
+
+def read_passages(reading: Reading) -> Iterator[Passage]:
+    found = format_of(reading)
+    if not found.passages:
+        raise UserError(
+            f"{reading.name} is tokenized already ({found.name}), and does not name its vocabulary.",
+            "Set tokenizer.name to the vocabulary that it was made with.",
+        )
+    for text, ends_document, target in found.passages(reading):
+        yield Passage(
+            unicodedata.normalize("NFC", text), ends_document, target and unicodedata.normalize("NFC", target)
+        )

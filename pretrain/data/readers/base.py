@@ -1,14 +1,25 @@
 """What every reader gives and takes."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+import importlib
+import io
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from types import ModuleType
+from typing import Any, NamedTuple, TextIO, TypeVar
 
-from pretrain.storage.text import open_text
+from pretrain.config import DataConfig
+from pretrain.errors import PretrainError, UserError, brief
+from pretrain.storage.compression import decompressed
+from pretrain.storage.text import decoded, open_bytes, printable
 
 PASSAGE_CHARACTERS = 1 << 16
+MAX_RECORD_CHARACTERS = 1 << 31
+COPY_AGAIN = "Copy or download it again, or make it anew."
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
 class Passage(NamedTuple):
@@ -16,16 +27,114 @@ class Passage(NamedTuple):
 
     text: str
     ends_document: bool
+    target: str | None = None
+    """The document's translation, on its last passage."""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    text_column: str = "text"
+    text_column: str | int | None = None
     layout: str = "auto"
     encoding: str | None = None
+    target_column: str | int | None = None
+    skip_bad_records: bool = False
 
-    def open(self, path: Path) -> AbstractContextManager[TextIO]:
-        return open_text(path, self.encoding, "Save it as UTF-8, or name its encoding in data.encoding.")
+    @classmethod
+    def of(cls, config: DataConfig) -> "ReadOptions":
+        return cls(**{field.name: getattr(config, field.name) for field in fields(cls)})
+
+
+class BadRecord(Exception):
+    """One record is wrong, but the next can still be found."""
+
+    def __init__(self, problem: str, remedy: str = "Mend or remove it, or set data.skip_bad_records.") -> None:
+        super().__init__(problem)
+        self.remedy = remedy
+
+
+class Reading:
+    """One pass over a file, and what it finds on the way."""
+
+    def __init__(self, path: Path, options: ReadOptions, name: str | None = None) -> None:
+        self.path, self.options, self.name = path, options, name or printable(str(path))
+        self.details: list[str] = []
+        """How the file was understood, for the summary."""
+        self.skipped = 0
+        self.first_skipped: UserError | None = None
+        self._raw: io.BufferedReader | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        if self._raw is None:
+            return 0
+        return self.path.stat().st_size if self._raw.closed else self._raw.tell()
+
+    @contextmanager
+    def stored_bytes(self) -> Iterator[io.BufferedReader]:
+        with open_bytes(self.path) as self._raw:
+            yield self._raw
+
+    @contextmanager
+    def content(self) -> Iterator[io.BufferedReader]:
+        with self.stored_bytes() as raw:
+            yield decompressed(raw, self.name)
+
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        remedy = "Save it as UTF-8, or name its encoding in data.encoding."
+        with self.content() as content, decoded(content, self.name, self.options.encoding, remedy) as text:
+            yield text
+
+    def lines(self, file: TextIO) -> Iterator[str]:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
+            if len(line) > MAX_RECORD_CHARACTERS:
+                raise self.too_long(number)
+            yield line.removeprefix("\ufeff")  # files joined with `cat` keep each one's mark
+
+    def each(self, unit: str, items: Iterable[tuple[int, Item]], convert: Callable[[Item], Value]) -> Iterator[Value]:
+        """Convert numbered records. A bad one stops the reading or, by choice, is counted."""
+        for number, item in items:
+            try:
+                yield convert(item)
+            except BadRecord as bad:
+                error = self.error(f"{unit} {number:,}", str(bad), bad.remedy)
+                if not self.options.skip_bad_records:
+                    raise error from None
+                self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or error
+
+    def error(self, place: str, problem: str, remedy: str = COPY_AGAIN) -> UserError:
+        return UserError(f"{self.name}, {place}: {printable(problem)}.", remedy)
+
+    def too_long(self, line: int) -> UserError:
+        problem = f"a record of more than {MAX_RECORD_CHARACTERS:,} characters"
+        return self.error(f"line {line:,}", problem, "Split it, or save it as plain text.")
+
+    @contextmanager
+    def by_library(self, kind: str) -> Iterator[io.BufferedReader]:
+        """The file, for a library that seeks in it. Whatever that raises is told as a fault of the file."""
+        with self.stored_bytes() as raw:
+            if decompressed(raw, self.name) is not raw:
+                raise UserError(f"{self.name} is {kind} inside a compressed file.", "Decompress it first.")
+            try:
+                yield raw
+            except PretrainError:
+                raise
+            except Exception as error:  # each library has errors of its own
+                problem = f"cut short, corrupt or not {kind} ({brief(error)})"
+                raise self.error(f"near byte {self.bytes_read:,}", problem) from error
+
+    def library(self, module: str) -> Any:
+        return optional_library(module, self.name)
+
+
+def optional_library(module: str, user: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise UserError(
+            f"{user} needs {package}.", f"Run `pip install {package}`, or install the extra `all`."
+        ) from None
 
 
 def split_off(text: str) -> tuple[str, str]:
@@ -36,10 +145,10 @@ def split_off(text: str) -> tuple[str, str]:
     return text[:cut], text[cut:]
 
 
-def passages_of(document: str) -> Iterator[Passage]:
+def passages_of(document: str, target: str | None = None) -> Iterator[Passage]:
     start = 0
     while len(document) - start > PASSAGE_CHARACTERS:
         head, _ = split_off(document[start : start + PASSAGE_CHARACTERS])
         start += len(head)
         yield Passage(head, False)
-    yield Passage(document[start:], True)
+    yield Passage(document[start:], True, target)

@@ -1,51 +1,31 @@
 """JSON Lines: an object a line, each a document."""
 
 import json
-import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from pretrain.data.readers.base import Passage, ReadOptions, passages_of
-from pretrain.errors import UserError
-
-MAX_RECORD_CHARACTERS = 1 << 28
-
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+from pretrain.data.readers.base import BadRecord, Passage, Reading
+from pretrain.data.readers.columns import documents
 
 
-def read(path: Path, options: ReadOptions) -> Iterator[Passage]:
-    with options.open(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
-            if line.isspace():
-                continue
-            try:
-                text = _text_of(_parse(line), options.text_column)
-            except UserError as error:
-                raise UserError(f"{path}, line {number:,}: {error.problem}", error.remedy) from None
-            yield from passages_of(text.replace("\r\n", "\n").strip())
+def read(reading: Reading) -> Iterator[Passage]:
+    return documents(reading, "line", numbered_lines(reading), parse)
 
 
-def _parse(line: str) -> Any:
-    if len(line) > MAX_RECORD_CHARACTERS:
-        raise UserError(f"longer than {MAX_RECORD_CHARACTERS:,} characters.", "Split it, or save it as plain text.")
+def numbered_lines(reading: Reading) -> Iterator[tuple[int, str]]:
+    with reading.text() as file:
+        yield from ((number, line) for number, line in enumerate(reading.lines(file), 1) if line and not line.isspace())
+
+
+def parse(line: str) -> Any:
     try:
-        return json.loads(line.removeprefix("\ufeff"))  # files joined with `cat` keep each one's mark
+        return json.loads(line)
     except (ValueError, RecursionError) as error:
-        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
-        raise UserError(f"not valid JSON ({cause}).", "Each line must be one JSON object. Mend or remove it.") from None
+        raise BadRecord(explain(error)) from None
 
 
-def _text_of(record: Any, column: str) -> str:
-    if not isinstance(record, dict):
-        raise UserError("not a JSON object.", f'Each line must look like {{"{column}": "..."}}.')
-    names = [column] if column in record else [name for name in record if name.lower() == column.lower()]
-    if len(names) != 1:
-        fields = ", ".join(map(repr, list(record)[:10]))
-        raise UserError(f"no field {column!r} (it has {fields or 'none'}).", "Name the field in data.text_column.")
-    text = record[names[0]]
-    if not isinstance(text, str):
-        raise UserError(f"{names[0]!r} is {json.dumps(text)[:40]}, not text.", "Mend or remove the line.")
-    if not text.isascii() and _LONE_SURROGATE.search(text):
-        raise UserError("the text has half of a surrogate pair.", "Mend or remove the line.")
-    return text
+def explain(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')}, column {error.colno})"
+    cause = "nested too deeply" if isinstance(error, RecursionError) else "a number with too many digits"
+    return f"not valid JSON ({cause})"

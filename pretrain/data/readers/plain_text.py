@@ -1,18 +1,21 @@
 """Plain text, in which a document is a block of lines, a line, or the file."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TextIO
 
-from pretrain.data.readers.base import PASSAGE_CHARACTERS, Passage, ReadOptions, split_off
-from pretrain.errors import UserError
+from pretrain.data.readers.base import PASSAGE_CHARACTERS, Passage, Reading, split_off
+
+_IN_WORDS = {"blocks": "blank lines between documents", "lines": "a document a line", "file": "a file a document"}
 
 
-def read(path: Path, options: ReadOptions) -> Iterator[Passage]:
-    layout = options.layout if options.layout != "auto" else find_layout(path, options)
+def read(reading: Reading) -> Iterator[Passage]:
+    if reading.options.target_column is not None:
+        raise reading.error("line 1", "plain text has no columns", "Unset data.target_column, or name the file .tsv.")
+    layout = reading.options.layout if reading.options.layout != "auto" else find_layout(reading)
+    reading.details.append(_IN_WORDS[layout])
     pending = separator = ""
-    with options.open(path) as file:
-        for text, ends_line in _line_parts(path, file):
+    with reading.text() as file:
+        for text, ends_line in _line_parts(reading, file):
             if text:
                 pending += separator + text
                 separator = ""
@@ -29,10 +32,10 @@ def read(path: Path, options: ReadOptions) -> Iterator[Passage]:
         yield Passage(pending.rstrip(), True)
 
 
-def find_layout(path: Path, options: ReadOptions) -> str:
+def find_layout(reading: Reading) -> str:
     seen_text = seen_gap = in_line = False
-    with options.open(path) as file:
-        for text, ends_line in _line_parts(path, file):
+    with reading.text() as file:
+        for text, ends_line in _line_parts(reading, file):
             if text and seen_gap:
                 return "blocks"
             seen_gap |= seen_text and ends_line and not text and not in_line
@@ -41,17 +44,18 @@ def find_layout(path: Path, options: ReadOptions) -> str:
     return "lines"
 
 
-def _line_parts(path: Path, file: TextIO) -> Iterator[tuple[str, bool]]:
+def _line_parts(reading: Reading, file: TextIO) -> Iterator[tuple[str, bool]]:
     """Each line without its indentation, in bounded parts, and whether the line ends there."""
     line, at_start = 1, True
     while part := file.readline(PASSAGE_CHARACTERS):
         if "\0" in part:
-            raise UserError(
-                f"{path}, line {line:,}: a zero byte, so this is not text.",
+            raise reading.error(
+                f"line {line:,}",
+                "a zero byte, so this is not text",
                 "If it is UTF-16 without a byte-order mark, set data.encoding.",
             )
         ends_line = part.endswith("\n")
-        text = part.removesuffix("\n")
+        text = part.removesuffix("\n").removeprefix("\ufeff")  # files joined with `cat` keep each one's mark
         text = text.lstrip() if at_start else text
         yield text, ends_line
         at_start = ends_line or (at_start and not text)

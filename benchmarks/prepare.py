@@ -1,0 +1,173 @@
+"""`prepare` against bare `tokenizers`, its memory as the text grows, and the first batch of a billion sequences.
+
+python -m benchmarks.prepare [--megabytes 20 200] [--layout jsonl|lines|one-line] [--objective mlm|bert]
+"""
+
+import argparse
+import itertools
+import json
+import os
+import resource
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import TOKENIZER, books, describe_machine, in_fresh_process
+
+_BARE_BATCH_CHARACTERS = 1 << 22
+_SHARDS = 1000
+_WINDOW = 126
+
+
+def texts(megabytes: int, layout: str) -> Iterator[str]:
+    """The books over and over: their chapters, or their paragraphs."""
+    chapters = [json.loads(line)["text"] for book in sorted(books().glob("*.jsonl")) for line in book.open("rb")]
+    units = chapters if layout == "jsonl" else [line for text in chapters for line in text.split("\n") if line.strip()]
+    room = megabytes * 10**6
+    for text in itertools.cycle(units):
+        yield text
+        if (room := room - len(text.encode())) < 0:
+            return
+
+
+def write_text(folder: Path, megabytes: int, layout: str) -> Path:
+    path = folder / f"{megabytes}.{'jsonl' if layout == 'jsonl' else 'txt'}"
+    with path.open("w", encoding="utf-8") as file:
+        for text in texts(megabytes, layout):
+            line = json.dumps({"text": text}, ensure_ascii=False) if layout == "jsonl" else text
+            file.write(line + (" " if layout == "one-line" else "\n"))
+    return path
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._wall, self._cpu = time.perf_counter(), time.process_time()
+
+    def figures(self, **more: float) -> dict[str, float]:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return {"wall": time.perf_counter() - self._wall, "cpu": time.process_time() - self._cpu, "peak": peak} | more
+
+
+def bare(options: argparse.Namespace) -> dict[str, float]:
+    """The library's quickest call, on text that is in memory already. The ids are counted, and not even fetched."""
+    from tokenizers import Tokenizer
+
+    tokenizer, batches, size = Tokenizer.from_pretrained(TOKENIZER), [], _BARE_BATCH_CHARACTERS
+    batch: list[str]
+    for text in texts(options.megabytes[0], options.layout):
+        if size >= _BARE_BATCH_CHARACTERS:
+            batches.append(batch := [])
+            size = 0
+        batch.append(text)
+        size += len(text)
+    watch = Stopwatch()
+    tokens = sum(sum(map(len, tokenizer.encode_batch_fast(batch, add_special_tokens=False))) for batch in batches)
+    return watch.figures(tokens=tokens)
+
+
+def _experiment(options: argparse.Namespace, *flags: str) -> Any:
+    import pretrain
+
+    return pretrain.load_experiment(
+        flags=[f"--data.train={options.path}", f"--data.cache={options.path}.cache", *flags]
+    )
+
+
+def prepare(options: argparse.Namespace) -> dict[str, float]:
+    """All of `prepare` on an empty cache, but for importing torch and transformers."""
+    import transformers.models.bert.modeling_bert  # noqa: F401
+
+    from pretrain.training.preparing import prepare
+
+    experiment = _experiment(
+        options, f"--tokenizer.name={options.path.parent}/tokenizer", f"--objective.name={options.objective}"
+    )
+    watch = Stopwatch()
+    return watch.figures(tokens=prepare(experiment).tokens)
+
+
+def first_batch(options: argparse.Namespace) -> dict[str, float]:
+    """From a store that this cache has never seen to a packed batch of 256 sequences."""
+    import transformers.models.bert.modeling_bert  # noqa: F401
+
+    from pretrain.models.batch import PackedBatch
+    from pretrain.training.inputs import Inputs
+
+    experiment = _experiment(options)
+    watch = Stopwatch()
+    data = Inputs(experiment, "bert-tiny").read_data()
+    PackedBatch.of([data.train_examples.build(*data.order.at(position)) for position in range(256)], ["mlm"])
+    return watch.figures(sequences=len(data.train_examples))
+
+
+def synthetic_store(folder: Path, tokenizer: Any, windows_per_document: int) -> Path:
+    """A million sequences in one shard, linked under a thousand names: what is read of it stays in the page cache."""
+    import numpy as np
+
+    from pretrain.data.prepared import write_store
+    from pretrain.data.store import TOKENS, Shard, ShardWriter
+    from pretrain.storage.cache import Cache
+
+    folder.mkdir()
+    length = _WINDOW * windows_per_document
+    block = np.random.default_rng(0).integers(1000, len(tokenizer), _WINDOW * 10_000)
+    with ShardWriter(folder / "0", {TOKENS: np.uint16}) as writer:
+        for _ in range(101):  # a little more, since some is held out
+            writer.extend(TOKENS, block, np.arange(length, len(block) + 1, length))
+    for number in range(1, _SHARDS):
+        os.link(folder / "0", folder / str(number))
+    return write_store([[Shard(folder / str(number)) for number in range(_SHARDS)]], tokenizer, Cache(folder))
+
+
+WORKERS = {worker.__name__: worker for worker in (bare, prepare, first_batch)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[20, 200])
+    parser.add_argument("--layout", choices=["jsonl", "lines", "one-line"], default="jsonl")
+    parser.add_argument("--objective", default="mlm")
+    parser.add_argument("--worker", choices=WORKERS, help=argparse.SUPPRESS)
+    parser.add_argument("--path", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        print(json.dumps(WORKERS[options.worker](options)))
+        return
+
+    def measure(worker: str, *flags: str) -> dict[str, Any]:
+        shared = [f"--worker={worker}", f"--layout={options.layout}", f"--objective={options.objective}"]
+        return in_fresh_process("benchmarks.prepare", [*shared, *flags])
+
+    from pretrain.data.tokenizer import load_tokenizer
+
+    print(describe_machine(), flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, tokenizer, peaks = Path(scratch), load_tokenizer(TOKENIZER), []
+        tokenizer.save_pretrained(folder / "tokenizer")
+        print(
+            "| MB | tokens | bare, s (CPU s) | prepare, s (CPU s) | speed of bare (by CPU) | peak, MB |\n"
+            + "| --- " * 6
+            + "|"
+        )
+        for megabytes in options.megabytes:
+            peer = measure("bare", f"--megabytes={megabytes}")
+            ours = measure("prepare", f"--path={write_text(folder, megabytes, options.layout)}")
+            if peer["tokens"] != ours["tokens"]:
+                raise SystemExit(f"prepare gave {ours['tokens']:,} tokens, and bare tokenizers {peer['tokens']:,}")
+            peaks.append(ours["peak"])
+            times = " | ".join(f"{one['wall']:.1f} ({one['cpu']:.1f})" for one in (peer, ours))
+            shares = f"{peer['wall'] / ours['wall']:.0%} ({peer['cpu'] / ours['cpu']:.0%})"
+            print(f"| {megabytes} | {ours['tokens']:,} | {times} | {shares} | {ours['peak']:,.0f} |", flush=True)
+        print(f"\nPeak memory grows by {peaks[-1] / peaks[0] - 1:.0%}.")
+        for windows in (1, 100):
+            got = measure("first_batch", f"--path={synthetic_store(folder / str(windows), tokenizer, windows)}")
+            print(
+                f"First batch of {got['sequences']:,} sequences, {windows} a document: "
+                f"{got['wall']:.1f} s ({got['cpu']:.1f} s of CPU)"
+            )
+
+
+if __name__ == "__main__":
+    main()

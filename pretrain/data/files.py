@@ -1,0 +1,91 @@
+"""A file of data, on this host or behind a URL."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pretrain.errors import UserError, redact
+from pretrain.storage import remote
+from pretrain.storage.cache import Cache
+from pretrain.storage.text import printable
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    path: Path
+
+    def __str__(self) -> str:
+        return printable(str(self.path))
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.path.parts
+
+    @property
+    def address(self) -> str:
+        """The same for two names of one file."""
+        return str(self.path.resolve())
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def is_known(self, cache: Cache) -> bool:
+        """Whether `identity` answers without reading the file."""
+        return cache.knows_content(self.path)
+
+    def identity(self, cache: Cache) -> Any:
+        if not os.access(self.path, os.R_OK):  # else it would be told as a fault of the cache
+            raise UserError(f"Cannot read {self}.", "Check the path and its permissions.")
+        return cache.content_digest(self.path)
+
+    def local(self, cache: Cache) -> Path:
+        return self.path
+
+    def local_folder(self, cache: Cache) -> Path:
+        return self.path.parent
+
+    def sibling(self, name: str) -> "LocalFile | None":
+        return LocalFile(path) if (path := self.path.with_name(name)).is_file() else None
+
+
+@dataclass(frozen=True)
+class UrlFile:
+    file: remote.RemoteFile
+
+    def __str__(self) -> str:
+        return printable(redact(self.file.url))
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (*self.file.path.partition("?")[0].split("/")[:-1], self.file.name)
+
+    @property
+    def address(self) -> str:
+        return self.file.url
+
+    @property
+    def size(self) -> int:
+        return self.file.size or 0
+
+    def is_known(self, cache: Cache) -> bool:
+        return True
+
+    def identity(self, cache: Cache) -> Any:
+        return self.file.identity
+
+    def local(self, cache: Cache) -> Path:
+        return remote.fetch(self.file, cache)
+
+    def local_folder(self, cache: Cache) -> Path:
+        return Path(remote.stage(self.file.url.rpartition("/")[0], "data", cache))
+
+    def sibling(self, name: str) -> "UrlFile | None":
+        try:
+            return UrlFile(remote.list_files(f"{self.file.url.rpartition('/')[0]}/{name}", "data")[0])
+        except UserError:
+            return None
+
+
+DataFile = LocalFile | UrlFile

@@ -1,0 +1,116 @@
+"""CSV and TSV, with commas, semicolons, tabs or bars, and perhaps a title above the header."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from pretrain.data.readers.base import MAX_RECORD_CHARACTERS, BadRecord, Passage, Reading
+from pretrain.data.readers.columns import LIKELY_NAMES, documents, listed, plain
+
+_DELIMITERS = "\t,;|"
+_NO_DELIMITER = "\x1f"
+_HEAD_CHARACTERS = 1 << 20
+_HEAD_ROWS = 30
+_NAME = re.compile(r"([^\W\d][\w.-]{0,40})?")
+_NAME_IT = "Name the column in data.text_column or, if the file has no header, give its number from 1."
+
+
+class _Table(NamedTuple):
+    delimiter: str
+    names: list[str]
+    header_lines: int
+
+
+def read(reading: Reading) -> Iterator[Passage]:
+    csv.field_size_limit(MAX_RECORD_CHARACTERS - 1)
+    table = _find_table(reading)
+    is_quoted = table.delimiter != "\t" or not _has_bare_quotes(reading, table)
+    if not is_quoted:
+        reading.details.append("quotes as text")
+    width = len(table.names)
+
+    def as_record(cells: list[str]) -> dict[str, str]:
+        if len(cells) < width or any(cells[width:]):
+            raise BadRecord(f"{len(cells)} cells, but the table has {width} columns")
+        return dict(zip(table.names, cells, strict=False))
+
+    return documents(reading, "line", _numbered_rows(reading, table, is_quoted), as_record)
+
+
+def _rows(reading: Reading, table: _Table, is_quoted: bool) -> Iterator[tuple[int, Any]]:
+    """Each row with the line on which it starts. After a broken row, its error instead."""
+    with reading.text() as file:
+        lines = itertools.islice(reading.lines(file), table.header_lines, None)
+        rows = csv.reader(
+            lines, delimiter=table.delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+        )
+        line = table.header_lines + 1
+        try:
+            for cells in rows:
+                yield line, cells
+                line = table.header_lines + rows.line_num + 1
+        except csv.Error as error:
+            yield line, error
+
+
+def _numbered_rows(reading: Reading, table: _Table, is_quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    for line, cells in _rows(reading, table, is_quoted):
+        if isinstance(cells, csv.Error):
+            remedy = 'The file may be cut short. Inside a quoted cell, write " as "".'
+            raise reading.error(f"line {line:,}", f"a broken row ({cells})", remedy)
+        is_header_again = table.header_lines and len(cells) > 1 and cells == table.names
+        if any(map(str.strip, cells)) and not is_header_again:
+            yield line, cells
+
+
+def _has_bare_quotes(reading: Reading, table: _Table) -> bool:
+    """Spreadsheets quote the cells of a TSV, and scripts do not: there a cell may go on after a quotation."""
+    return any(isinstance(row, csv.Error) and "expected after" in str(row) for _, row in _rows(reading, table, True))
+
+
+def _find_table(reading: Reading) -> _Table:
+    with reading.text() as file:
+        head = file.read(_HEAD_CHARACTERS)
+    wanted = reading.options.text_column
+    tables = [table for delimiter in _DELIMITERS for table in _first_rows(head, delimiter)]
+    if not tables:
+        return _Table(",", [], 0)
+    first = max((t for t in tables if t.header_lines == tables[0].header_lines), key=lambda t: len(t.names))
+    if str(wanted).isdigit():
+        first = tables[0] if len(tables[0].names) > 1 else first  # tabs, however many commas the text has
+        return _alone(_Table(first.delimiter, [str(number + 1) for number in range(len(first.names))], 0))
+    known = LIKELY_NAMES if wanted is None else {plain(wanted)}
+    all_names = [first] if wanted is None and all(_NAME.fullmatch(name.strip()) for name in first.names) else []
+    headers = [t for t in tables if known & set(map(plain, t.names)) and _may_be_header(t, tables)]
+    if not (headers := headers or [table for table in all_names if len(table.names) > 1]):
+        missing = "no header with a column of text" if wanted is None else f"no column {wanted!r}"
+        raise reading.error(f"line {first.header_lines}", f"{missing} (it has {listed(first.names)})", _NAME_IT)
+    table = max(headers, key=lambda table: (sum(map(bool, table.names)), -table.header_lines))
+    if twice := [name for name in table.names if plain(name) in known and table.names.count(name) > 1]:
+        raise reading.error(f"line {table.header_lines}", f"two columns are named {twice[0]!r}", "Rename one.")
+    while not table.names[-1]:
+        table.names.pop()
+    return _alone(table)
+
+
+def _may_be_header(table: _Table, tables: list[_Table]) -> bool:
+    """Not below a row of as many names, under which it is data that happens to say "text"."""
+    above = (t.names for t in tables if t.delimiter == table.delimiter and t.header_lines < table.header_lines)
+    width = len(table.names)
+    return not any(len(row) == width > 1 and all(name and _NAME.fullmatch(name) for name in row) for row in above)
+
+
+def _alone(table: _Table) -> _Table:
+    """In a table of one column, commas are text."""
+    return table._replace(delimiter=_NO_DELIMITER) if len(table.names) == 1 and table.delimiter == "\t" else table
+
+
+def _first_rows(head: str, delimiter: str) -> Iterator[_Table]:
+    rows = csv.reader(io.StringIO(head), delimiter=delimiter)
+    with suppress(csv.Error):
+        for cells in itertools.islice((cells for cells in rows if any(map(str.strip, cells))), _HEAD_ROWS):
+            yield _Table(delimiter, cells, rows.line_num)

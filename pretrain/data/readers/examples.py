@@ -1,0 +1,109 @@
+"""What the readers of ready-made examples give, and the checks that they share."""
+
+import array
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pretrain.data.readers.base import BadRecord
+from pretrain.data.tokenizer import Vocabulary
+
+MAX_EXAMPLE_BYTES = 1 << 24
+NAME_THE_VOCABULARY = "Set tokenizer.name to the vocabulary that the file was made with."
+
+
+class Record(NamedTuple):
+    """An example without its padding."""
+
+    ids: np.ndarray
+    masked_positions: np.ndarray | None = None
+    """None if the example is not masked yet."""
+    masked_ids: np.ndarray | None = None
+    second_segment: int | None = None
+    label: int | None = None
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What example files do not say about themselves."""
+
+    vocabulary: Vocabulary
+    pieces: Mapping[str, int]
+    unknown_id: int | None
+    objective: str
+
+    def ids_of(self, pieces: Any) -> np.ndarray:
+        if not isinstance(pieces, list) or not all(isinstance(piece, str) for piece in pieces):
+            raise BadRecord("not a list of word pieces")
+        try:
+            return np.array([self.pieces[piece] for piece in pieces], np.int64)
+        except KeyError as error:
+            raise BadRecord(f"{error.args[0][:30]!r} is not in the vocabulary", NAME_THE_VOCABULARY) from None
+
+    def record(
+        self, ids: Any, positions: Any = None, labels: Any = None, second: int | None = None, label: Any = None
+    ) -> Record:
+        ids = self._fitting(ids)
+        if label is not None and label not in (0, 1):
+            raise BadRecord("a sentence label that is neither 0 nor 1")
+        second = second if second is not None and second < len(ids) else None
+        label = None if label is None else int(label)
+        if positions is None:
+            return Record(ids, None, None, second, label)
+        positions, labels = integers(positions), self._fitting(labels)
+        if len(positions) != len(labels) or not _are_below(positions, len(ids)):
+            raise BadRecord("masked positions that do not fit the example")
+        order = positions.argsort()
+        return Record(ids, positions[order], labels[order], second, label)
+
+    def pair(self, ids: Any, segments: Any, positions: Any, labels: Any, label: Any) -> Record:
+        second = _run_of(0, integers(segments), "segment_ids")
+        if len(segments) != len(ids):
+            raise BadRecord(f"{len(ids)} tokens, but {len(segments)} segment ids")
+        if label is None:
+            raise BadRecord("no next-sentence label")
+        return self.record(ids, positions, labels, second, label)
+
+    def padded_pair(self, fields: Mapping[str, Any]) -> Record:
+        """Google's fields. Lengths come from the masks, since a random replacement may be any id."""
+        needed = "input_ids input_mask segment_ids masked_lm_positions masked_lm_ids next_sentence_labels".split()
+        if missing := [name for name in needed if name not in fields]:
+            raise BadRecord(f"no {', '.join(missing)}", "Only BERT's pretraining examples are read from this format.")
+        ids, mask, segments, positions, labels, label = (integers(fields[name]) for name in needed)
+        length = _run_of(1, mask, "input_mask")
+        is_real = np.asarray(fields.get("masked_lm_weights", positions)) != 0
+        count = _run_of(1, is_real.astype(np.int64), "the predictions")
+        if len(mask) != len(ids) or len(is_real) != len(positions) or len(label) != 1:
+            raise BadRecord("fields of unequal length")
+        return self.pair(ids[:length], segments[:length], positions[:count], labels[:count], label[0])
+
+    def _fitting(self, values: Any) -> np.ndarray:
+        ids = integers(values)
+        if not _are_below(ids, self.vocabulary.size):
+            worst = ids.min() if ids.min() < 0 else ids.max()
+            raise BadRecord(f"id {worst:,} does not fit a vocabulary of {self.vocabulary.size:,}", NAME_THE_VOCABULARY)
+        return ids
+
+
+def integers(values: Any) -> np.ndarray:
+    if isinstance(values, np.ndarray) and values.ndim == 1 and (values.dtype.kind in "biu" or not len(values)):
+        return values.astype(np.int64, copy=False)
+    try:
+        # Unlike NumPy, `array` takes flat whole numbers only: it neither rounds nor follows nested lists.
+        return np.frombuffer(array.array("q", iter(values)), np.int64)
+    except (TypeError, OverflowError):
+        raise BadRecord("a field that is not a list of whole numbers") from None
+
+
+def _are_below(values: np.ndarray, limit: int) -> bool:
+    return not len(values) or values.view(np.uint64).max() < limit  # a negative number reads as a huge one
+
+
+def _run_of(first: int, flags: np.ndarray, name: str) -> int:
+    """How many flags are `first`. They must all stand before the others."""
+    count = int(np.count_nonzero(flags == first))
+    if (flags[count:] != 1 - first).any():
+        raise BadRecord(f"{name} should be {first}s and then {1 - first}s")
+    return count

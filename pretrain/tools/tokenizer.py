@@ -1,0 +1,34 @@
+"""`pretrain tokenizer`: the tokenizer that a run would learn, as a folder of its own."""
+
+import logging
+import sys
+from pathlib import Path
+
+from pretrain.config import Experiment
+from pretrain.data.learning import learn_tokenizer
+from pretrain.data.readers.base import ReadOptions
+from pretrain.data.sources import find_files
+from pretrain.errors import UserError
+from pretrain.models.exporting import save_tokenizer
+from pretrain.storage.atomic import atomic, writing
+from pretrain.storage.cache import Cache
+from pretrain.training.console import Console
+from pretrain.training.validation import validate
+
+log = logging.getLogger(__name__)
+
+
+def save_learnt_tokenizer(experiment: Experiment, folder: Path) -> None:
+    validate(experiment)
+    folder = folder.absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"--to: {folder} exists, and is not an empty folder.", "Name another, or remove it.")
+    with Console(sys.stdout):
+        files = find_files(experiment.data.train, "data.train")
+        with writing(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+        options, cache = ReadOptions.of(experiment.data), Cache(experiment.data.cache)
+        tokenizer = learn_tokenizer(files, options, experiment.tokenizer, cache)
+        with atomic(folder) as draft:
+            save_tokenizer(tokenizer, draft)
+        log.info("Saved %s tokens in %s. Name that folder in tokenizer.name.", f"{len(tokenizer):,}", folder)

@@ -1,0 +1,64 @@
+"""Whatever was done to a file, its reader gives records or our error."""
+
+import gzip
+import json
+import os
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings, strategies
+
+from pretrain import UserError
+from pretrain.data.readers import format_of
+from pretrain.data.readers.base import Reading, ReadOptions
+from pretrain.storage.compression import bz2, lzma, zstd
+from tests.support.corpora import EXAMPLE_FILES, TEXT_FILES, documents, make_pairs, records, write_file
+
+TEXTS = ['Café, "au lait".\nban bat', "中文的句子。", "The end"]
+FILES = {name: write(TEXTS) for name, write in TEXT_FILES.items()}
+FILES |= {name: write(make_pairs(3)) for name, write in EXAMPLE_FILES.items()}
+FILES["mix_tokens.json"] = json.dumps([{"tokens": ["ban", "bat"]}, {"tokens": ["."]}]).encode()
+FILES["a.txt.gz"] = gzip.compress(FILES["a.txt"], mtime=0)
+FILES |= {f"a.txt.{suffix}": m.compress(FILES["a.txt"]) for suffix, m in {"bz2": bz2, "xz": lzma, "zst": zstd}.items()}
+# These have no end mark: cut between two records, they are whole files of fewer.
+OPEN_ENDED = {"a.txt", "a.jsonl", "a.csv", "a.tsv", "a.tfrecord", "part-0", "epoch_0.json", "dataset.pt", "old.pt"}
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=int(os.environ.get("DAMAGES", "60")))
+
+
+def read(path, content):
+    write_file(path, content)
+    return records(path) if format_of(Reading(path, ReadOptions())).records else documents(path)
+
+
+@pytest.mark.parametrize("name", FILES)
+@seeded
+@given(draws=strategies.randoms(use_true_random=True))
+def test_a_mutated_file_is_read_or_refused(module_workspace, name, draws):
+    content = bytearray(FILES[name])
+    for _ in range(draws.randint(1, 3)):
+        at, size = draws.randrange(len(content)), draws.choice([1, 1, 1, 4])
+        noise = draws.choice([draws.randbytes(size), b"\xff" * size, bytes(size), bytes([content[at] ^ 1]) * size])
+        content[at : at + draws.choice([size, size, size, 0, 2 * size])] = noise
+    path = module_workspace.folder / name
+    try:
+        read(path, bytes(content))
+    except UserError as error:
+        assert str(path) in error.problem
+        assert error.problem.isprintable()
+
+
+@pytest.mark.parametrize("name", FILES)
+@seeded
+@given(data=strategies.data())
+def test_a_truncated_file_is_refused_wherever_its_format_can_tell(module_workspace, name, data):
+    path, content = module_workspace.folder / name, FILES[name]
+    whole = read(path, content)
+    shortest = 9 if name == "part-0" else 1  # with no ending, only its first bytes tell its format
+    with suppress(UserError):
+        part = read(path, content[: data.draw(strategies.integers(shortest, len(content.rstrip()) - 1))])
+        assert name in OPEN_ENDED or not part
+        if name in ("a.txt", "a.csv", "a.tsv"):  # nor does their last record have one
+            assert "\n".join(whole).startswith("\n".join(part))
+        else:
+            assert part == whole[: len(part)]

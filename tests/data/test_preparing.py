@@ -1,0 +1,266 @@
+import functools
+import gzip
+import http.server
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import transformers
+from filelock import FileLock
+
+import pretrain
+from pretrain import UserError
+from pretrain.data import sharding, tokenizing
+from pretrain.data.order import Stream
+from pretrain.data.readers import base, plain_text
+from pretrain.data.tokenizing import TextEncoder
+from pretrain.main import main
+from pretrain.storage import cache
+from pretrain.training.inputs import Inputs
+from tests.support.corpora import EXAMPLE_FILES, TEXT_FILES, documents_of, make_pairs, write_file
+from tests.support.processes import Job
+from tests.support.workspace import PIECES, make_documents, write_jsonl
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """Makes every file one of many pieces, and lists the batches that reach the tokenizer."""
+    monkeypatch.setattr(sharding, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(sharding, "_PIECE_BATCHES", 2)
+    monkeypatch.setattr(tokenizing, "_BATCH_PASSAGES", 3)
+    for module in (base, plain_text):
+        monkeypatch.setattr(module, "PASSAGE_CHARACTERS", 100)
+    batches, real = [], TextEncoder._encode_batch
+    monkeypatch.setattr(TextEncoder, "_encode_batch", lambda self, batch: batches.append(batch) or real(self, batch))
+    return batches
+
+
+def inputs(workspace, **settings):
+    return Inputs(workspace.experiment(**settings), "bert-tiny")
+
+
+@pytest.mark.parametrize("one_line", [False, True])
+@pytest.mark.parametrize("caches", ["aaa", "aab"])
+def test_ranks_divide_one_file_and_get_the_store_of_one_process(workspace, encoded, monkeypatch, caches, one_line):
+    texts = [" ".join(" ".join(workspace.documents).split())] if one_line else workspace.documents
+    settings = {
+        "data__train": write_file(workspace.folder / "a.txt", TEXT_FILES["a.txt"](texts)),
+        "objective__name": "bert",
+    }
+    (alone,) = inputs(workspace, **settings).read_data().whole.shards
+    once = len(encoded)
+    # No rank may finish its first piece until each has one.
+    all_at_work, waited, real = threading.Barrier(3), set(), TextEncoder.encode
+
+    def encode(self, batches):
+        if self not in waited:
+            waited.add(self)
+            all_at_work.wait(60)
+        return real(self, batches)
+
+    monkeypatch.setattr(TextEncoder, "encode", encode)
+    ranks = [inputs(workspace, **settings, data__cache=workspace.folder / name) for name in caches]
+    with ThreadPoolExecutor(3) as pool:
+        corpora = list(pool.map(lambda rank: ranks[rank].read_data(rank, 3).whole, range(3)))
+    assert {corpus.shards[0].path.read_bytes() for corpus in corpora} == {alone.path.read_bytes()}
+    assert len(encoded) == once * (1 + len(set(caches)))
+    stock = transformers.BertTokenizer(str(workspace.vocabulary))
+    assert documents_of(corpora[0]) == stock(texts, add_special_tokens=False)["input_ids"]
+
+
+def test_an_interrupted_file_goes_on_where_it_stopped(workspace, encoded, monkeypatch):
+    expected = pretrain.prepare(workspace.experiment(data__cache=workspace.folder / "other")).fingerprint
+    once, real = len(encoded), TextEncoder.encode
+
+    def interrupted(self, batches):
+        if len(encoded) == once + 10:
+            raise KeyboardInterrupt
+        return real(self, batches)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TextEncoder, "encode", interrupted)
+        assert main(["prepare", *workspace.flags()]) == 75
+    assert pretrain.prepare(workspace.experiment()).fingerprint == expected
+    assert len(encoded) == 2 * once > 30
+    assert not list((workspace.folder / "cache/pieces").iterdir())
+
+
+def test_a_piece_whose_maker_died_is_made_by_another(workspace, encoded, monkeypatch):
+    expected = pretrain.prepare(workspace.experiment(data__cache=workspace.folder / "other")).fingerprint
+    real = cache.Cache.offer
+
+    def offer(self, kind, key, make):
+        if key != 2:
+            return real(self, kind, key, make)
+        with FileLock(self.path(kind, key).with_suffix(".lock")):
+            real(self, kind, key, make)
+        assert not self.path(kind, key).exists()
+
+    monkeypatch.setattr(cache.Cache, "offer", offer)
+    assert pretrain.prepare(workspace.experiment()).fingerprint == expected
+
+
+@pytest.mark.slow
+def test_under_a_launcher_ranks_share_files_and_one_prints(workspace):
+    for number in range(5):
+        write_jsonl(write_file(workspace.folder / f"c/{number}.jsonl", ""), make_documents(seed=number))
+    job = Job(workspace.folder, ["prepare", "--json", *workspace.flags(data__train=workspace.folder / "c")], ranks=2)
+    alone = pretrain.prepare(
+        workspace.experiment(data__train=workspace.folder / "c", data__cache=workspace.folder / "own")
+    )
+    assert job.statuses() == [0, 0], job.output
+    printed = [json.loads(line) for line in job.output.splitlines() if line.startswith("{")]
+    assert [one["fingerprint"] for one in printed] == [alone.fingerprint]
+
+
+def test_a_restart_opens_no_text(workspace, monkeypatch):
+    settings = {"tokenizer__name": None, "tokenizer__vocab_size": 90}
+    first, opened, real = pretrain.prepare(workspace.experiment(**settings)), [], Path.open
+    monkeypatch.setattr(Path, "open", lambda path, *a, **k: opened.append(path) or real(path, *a, **k))
+    assert pretrain.prepare(workspace.experiment(**settings)) == first
+    assert opened
+    assert workspace.corpus not in opened
+
+
+@pytest.fixture
+def server(workspace):
+    """Serves the workspace on loopback, and lists what was asked for."""
+    asked = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            asked.append(f"{self.command} {self.path}")
+
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Handler, directory=workspace.folder)
+    ) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{httpd.server_port}", asked
+        httpd.shutdown()
+
+
+def test_text_and_tokenizer_come_from_urls_and_a_restart_fetches_no_text(workspace, server):
+    address, asked = server
+    write_file(workspace.folder / "web/a.jsonl.gz", gzip.compress(TEXT_FILES["a.jsonl"](workspace.documents[:20])))
+    write_file(workspace.folder / "web/b.parquet", TEXT_FILES["a.parquet"](workspace.documents[20:]))
+    settings = {"data__train": f"{address}/web/a.jsonl.gz,{address}/web/b.parquet"}
+    settings |= {"tokenizer__name": f"{address}/vocab.txt", "data__eval": f"{address}/corpus.jsonl"}
+    prepared = pretrain.prepare(workspace.experiment(**settings))
+    assert prepared.fingerprint == pretrain.prepare(workspace.experiment()).fingerprint
+    assert "GET /web/b.parquet" in asked
+    asked.clear()
+    shutil.rmtree(workspace.folder / "cache/downloads")
+    assert workspace.train(**settings, steps=1, eval_every=1).eval_loss
+    assert {line for line in asked if line.startswith("GET")} == {"GET /vocab.txt"}
+
+
+def test_a_bad_file_at_a_url_is_named_by_it_without_its_signature(workspace, server):
+    write_file(workspace.folder / "bad.jsonl", '{"text": "ban"}\n{')
+    with pytest.raises(UserError, match=rf"{server[0]}/bad.jsonl\?\*\*\*,? line 2"):
+        pretrain.prepare(workspace.experiment(data__train=f"{server[0]}/bad.jsonl?signature=secret"))
+
+
+@pytest.mark.parametrize("tokenizer", [{}, {"tokenizer__name": None}])
+def test_free_disk_is_checked_before_any_file_is_read(workspace, tokenizer):
+    with (workspace.folder / "huge.txt").open("wb") as sparse:
+        sparse.truncate(4 * shutil.disk_usage(workspace.folder).free)
+    try:
+        with pytest.raises(UserError, match=r"(?s)needs about [\d,.]+ GB.*data\.cache"):
+            pretrain.prepare(workspace.experiment(data__train=sparse.name, **tokenizer))
+    finally:
+        Path(sparse.name).unlink()
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_prepared_store_trains_alike_without_sources_cache_or_tokenizer(workspace, scheme):
+    settings = {"objective__name": "bert", "steps": 2}
+    (store,) = pretrain.prepare(workspace.experiment(**settings)).stores
+    workspace.train("text", **settings)
+    copy = shutil.copytree(store, workspace.folder / "my store")
+    shutil.rmtree(workspace.folder / "cache")
+    workspace.corpus.unlink()
+    workspace.train(**settings, data__train=f"{scheme}{copy}", tokenizer__name=None)
+    assert workspace.series() == workspace.series("text")
+
+
+def test_a_store_that_does_not_fit_is_refused(workspace):
+    store = shutil.copytree(pretrain.prepare(workspace.experiment()).stores[0], workspace.folder / "store")
+    other = write_file(workspace.folder / "other.txt", "\n".join(PIECES[::-1]))
+    for settings, message in [
+        ({"tokenizer__name": other}, "another tokenizer"),
+        ({"objective__name": "bert"}, "sentences"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            pretrain.prepare(workspace.experiment(data__train=store, **settings))
+    (shard,) = store.glob("*.shard")
+    whole = shard.read_bytes()
+    for content, message in [
+        (whole[100:], "not a whole"),
+        (whole.replace(b'"dropped": 0', b'"dropped": 1'), "not those"),
+    ]:
+        shard.write_bytes(content)
+        with pytest.raises(UserError, match=message):
+            pretrain.prepare(workspace.experiment(data__train=store))
+
+
+def test_stores_of_format_1_open(workspace):
+    """`text` is of make_documents(5), and `examples` of make_pairs(4). Never write them again."""
+    folder, settings = Path(__file__).with_name("format1"), {"tokenizer__name": None, "objective__name": "bert"}
+    text = inputs(workspace, data__train=folder / "text", **settings).read_data().whole
+    assert [" ".join(PIECES[token] for token in one) for one in documents_of(text)] == [
+        one.replace("\n", " ") for one in make_documents(5)
+    ]
+    assert text.sentence_count == sum(one.count(".") for one in make_documents(5))
+    examples = (
+        inputs(workspace, data__train=folder / "examples", data__holdout=0, **settings).read_data().train_examples
+    )
+    for index, (ids, positions, labels, second, label) in enumerate(make_pairs(4)):
+        example = examples.build(index, 0)
+        assert [list(example.input_ids), *map(list, example.targets["mlm"])] == [ids, positions, labels]
+        assert (example.second_segment, example.targets["nsp"].labels[0]) == (second, label)
+
+
+def test_prepare_tells_what_it_found(workspace, capsys):
+    path = write_file(workspace.folder / "a.txt", "ban\nban bat den xyz\nbat bat den\n")
+    assert (
+        main(["prepare", *workspace.flags(data__train=path, objective__mask_share=1, objective__random_share=0)]) == 0
+    )
+    out, err = capsys.readouterr()
+    assert f"Tokenizing {path}" in err
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert {"Data 3 documents, 8 tokens", "Format plain text, a document a line", "Unknown 12.50% of the tokens"} <= {
+        *lines
+    }
+    assert {f"1 1 {'#' * 20}", "2 0", f"3 to 4 2 {'#' * 40}", "[CLS] {[MASK] -> ban} [SEP]"} <= {*lines}
+
+
+def test_json_has_predictions_for_ready_made_examples_only(workspace, capsys):
+    path = write_file(workspace.folder / "a.npz", EXAMPLE_FILES["a.npz"](make_pairs(12)))
+    printed = []
+    for train in (path, workspace.corpus):
+        assert main(["prepare", "--json", *workspace.flags(data__train=train)]) == 0
+        printed.append(json.loads(capsys.readouterr().out))
+    assert (printed[0]["records"], printed[0]["predictions"]) == (12, 24)
+    assert "predictions" not in printed[1]
+
+
+def test_text_stays_text_on_the_terminal_and_out_of_the_log(workspace, capsys):
+    path = write_file(workspace.folder / "\x1b[2J.txt", "\x1b[31m [bold]private\x07\n" * 5)
+    settings = {"data__train": path, "tokenizer__name": None, "tokenizer__kind": "space"}
+    assert main(["prepare", *workspace.flags(**settings)]) == 0
+    shown = "".join(capsys.readouterr())
+    assert "[bold]private\\x07" in shown
+    assert shown.replace("\n", "").isprintable()
+    workspace.train(**settings, steps=1)
+    assert "private" not in (workspace.folder / "run/train.log").read_text().replace(str(workspace.folder), "")
+
+
+def test_short_documents_need_no_index_however_many(workspace):
+    data = inputs(workspace, data__max_length=128, data__holdout=0).read_data()
+    assert not (workspace.folder / "cache/indexes").exists()
+    assert len(data.train_examples) == len(workspace.documents)
+    index, epoch = Stream(60, 1).at(0)
+    assert data.train_examples.length(index, epoch) == len(workspace.documents[index].split()) + 2
