@@ -17,6 +17,8 @@ from typing import Any
 from benchmarks.common import TOKENIZER, books, describe_machine, in_fresh_process
 
 _BARE_BATCH_CHARACTERS = 1 << 22
+_BARE_MEGABYTES = 60
+"""Its rate is steady well before this."""
 _SHARDS = 1000
 _WINDOW = 126
 
@@ -147,18 +149,19 @@ def main() -> None:
         folder, tokenizer, peaks = Path(scratch), load_tokenizer(TOKENIZER), []
         tokenizer.save_pretrained(folder / "tokenizer")
         print(
-            "| MB | tokens | bare, s (CPU s) | prepare, s (CPU s) | speed of bare (by CPU) | peak, MB |\n"
+            "| MB | tokens | bare, tokens/s | prepare, tokens/s | share (by CPU time) | peak, MB |\n"
             + "| --- " * 6
             + "|"
         )
         for megabytes in options.megabytes:
-            peer = measure("bare", f"--megabytes={megabytes}")
+            peer = measure("bare", f"--megabytes={min(megabytes, _BARE_MEGABYTES)}")
             ours = measure("prepare", f"--path={write_text(folder, megabytes, options.layout)}")
-            if peer["tokens"] != ours["tokens"]:
+            if megabytes <= _BARE_MEGABYTES and peer["tokens"] != ours["tokens"]:
                 raise SystemExit(f"prepare gave {ours['tokens']:,} tokens, and bare tokenizers {peer['tokens']:,}")
             peaks.append(ours["peak"])
-            times = " | ".join(f"{one['wall']:.1f} ({one['cpu']:.1f})" for one in (peer, ours))
-            shares = f"{peer['wall'] / ours['wall']:.0%} ({peer['cpu'] / ours['cpu']:.0%})"
+            wall, cpu = ([one["tokens"] / one[clock] for one in (peer, ours)] for clock in ("wall", "cpu"))
+            times = f"{wall[0]:,.0f} | {wall[1]:,.0f}"
+            shares = f"{wall[1] / wall[0]:.0%} ({cpu[1] / cpu[0]:.0%})"
             print(f"| {megabytes} | {ours['tokens']:,} | {times} | {shares} | {ours['peak']:,.0f} |", flush=True)
         print(f"\nPeak memory grows by {peaks[-1] / peaks[0] - 1:.0%}.")
         for windows in (1, 100):

@@ -5,6 +5,7 @@ import io
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import transformers
@@ -165,6 +166,7 @@ def _sample(files: Sequence[DataFile], options: ReadOptions, characters: int, ca
     """The start of each file, in proportion to its size."""
     sizes = [max(file.size, 1) for file in files]
     share = characters / sum(sizes)
+    options = replace(options, layout="lines")  # finding a file's layout may take all of the file
     for file, size in zip(files, sizes, strict=True):
         room = size * share
         for passage in read_passages(Reading(file.local(cache), options, str(file))):

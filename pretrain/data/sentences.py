@@ -4,7 +4,7 @@ import re
 
 _CLOSERS = "\"'”’)\\]」』）"
 _BOUNDARY = re.compile(
-    rf"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\b[ei]\.[ge])[.!?]+[{_CLOSERS}]*(?= +[^a-z\s])"
+    rf"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\b[ei]\.[ge])[.!?]{{1,8}}[{_CLOSERS}]*(?= +[^a-z\s])"
     rf"|[。！？]+[{_CLOSERS}]*"
     r"|\S(?=[^\S\n]*\n)"
 )

@@ -13,7 +13,9 @@ from pretrain.errors import UserError
 from pretrain.storage import remote
 
 _COMPANION = re.compile(
-    r"[._].*|(README|LICEN[CS]E)(\.\w+)?|epoch_\d+_metrics\.json|dataset_(infos?|dict)\.json|state\.json|cache-.*\.arrow"
+    r"[._].*|(README|LICEN[CS]E)(\.\w+)?|epoch_\d+_metrics\.json"
+    r"|dataset_(infos?|dict)\.json|state\.json|cache-.*\.arrow"
+    r"|vocab\.(txt|json)|merges\.txt|tokenizer(_config)?\.json|special_tokens_map\.json"
 )
 _NUMBERED = re.compile(r"(part-|epoch_)(\d+)")
 _EXAMPLES = re.compile(r"epoch_\d+\.json.*|.*\.(npz|tfrecords?|hdf5|h5|pt)")
@@ -26,13 +28,16 @@ def as_list(setting: list[str] | str) -> list[str]:
     return [setting] if isinstance(setting, str) else setting
 
 
-def find_files(setting: list[str] | str, key: str) -> list[DataFile]:
-    """In the order given, and by name within an entry. A file that is named twice counts once."""
+def find_files(setting: list[str] | str, key: str, cache: Path | None = None) -> list[DataFile]:
+    """In the order given, and by name within an entry. A file that is named twice counts once.
+
+    A folder's search does not enter `cache`, so that what a run writes there never becomes its data.
+    """
     if not as_list(setting) or not all(entry.strip(", ") for entry in as_list(setting)):
         raise UserError(f"{key} is empty.", f"Name text files, folders or globs, as in `{key}: [corpus/*.jsonl]`.")
     files: dict[str, DataFile] = {}
     for pattern in (pattern for entry in as_list(setting) for pattern in _patterns(entry)):
-        found = _at_url(pattern, key) if remote.is_url(pattern) else _on_disk(pattern, key)
+        found = _at_url(pattern, key) if remote.is_url(pattern) else _on_disk(pattern, key, cache)
         if not found:
             formats = ", ".join(suffix for row in READERS for suffix in row.suffixes)
             raise UserError(f"{key}: {pattern} holds no text files.", f"A folder is searched for {formats}.")
@@ -70,14 +75,14 @@ def _matches(pattern: str) -> list[Path]:
     return [path] if os.path.exists(path) else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH110, PTH207
 
 
-def _on_disk(pattern: str, key: str) -> list[DataFile]:
+def _on_disk(pattern: str, key: str, cache: Path | None) -> list[DataFile]:
     if not (matches := _matches(pattern)):
         cause = "matches no file" if glob.escape(pattern) != pattern else "does not exist"
         raise UserError(f"{key}: {pattern} {cause}.", f"Relative paths start from {Path.cwd()}.")
     files: list[DataFile] = []
     for match in sorted(matches, key=lambda path: _rank(path.parts)):
         if match.is_dir():
-            files += _of_folder(_walk(match), len(match.parts), key)
+            files += _of_folder(_walk(match, cache and cache.resolve()), len(match.parts), key)
         elif len(matches) == 1 or not _COMPANION.fullmatch(match.name):
             files.append(LocalFile(match))
     for file in files:
@@ -95,13 +100,13 @@ def _at_url(url: str, key: str) -> list[DataFile]:
     return sorted(kept, key=lambda file: _rank(file.parts))
 
 
-def _walk(folder: Path) -> list[DataFile]:
+def _walk(folder: Path, cache: Path | None) -> list[DataFile]:
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.")
 
     files: list[DataFile] = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        folders[:] = [name for name in folders if not name.startswith(".") and Path(parent, name).resolve() != cache]
         files += [LocalFile(Path(parent, name)) for name in names]
     return files
 
@@ -110,9 +115,13 @@ def _of_folder(files: list[DataFile], depth: int, key: str) -> list[DataFile]:
     """The data among all that lies in a folder, whose own path has `depth` parts."""
     files = [file for file in files if not any(part.startswith(".") for part in file.parts[depth:])]
     files.sort(key=lambda file: _rank(file.parts))
-    if len(stores := [file for file in files if file.parts[-1] == MANIFEST]) > 1:
-        raise UserError(f"{key}: {stores[0]} is one of {len(stores)} prepared stores there.", "Name the folder of one.")
-    if stores:
+    if stores := [file for file in files if file.parts[-1] == MANIFEST]:
+        is_cache = any(file.parts[depth] == "shards" for file in files)
+        if len(stores) > 1 or not (is_cache or len(stores[0].parts) == depth + 1):
+            raise UserError(
+                f"{key}: a folder holds prepared stores among other files, such as {stores[0]}.",
+                "Name the folder of each store that you want, or the text with a glob.",
+            )
         return stores
     has_splits = any(file.parts[depth:] == (_SPLIT_SETS,) for file in files)
     files = [file for file in files if not _COMPANION.fullmatch(file.parts[-1])]

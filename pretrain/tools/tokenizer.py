@@ -24,10 +24,10 @@ def save_learnt_tokenizer(experiment: Experiment, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"--to: {folder} exists, and is not an empty folder.", "Name another, or remove it.")
     with Console(sys.stdout):
-        files = find_files(experiment.data.train, "data.train")
+        options, cache = ReadOptions.of(experiment.data), Cache(experiment.data.cache)
+        files = find_files(experiment.data.train, "data.train", cache.folder)
         with writing(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
-        options, cache = ReadOptions.of(experiment.data), Cache(experiment.data.cache)
         tokenizer = learn_tokenizer(files, options, experiment.tokenizer, cache)
         with atomic(folder) as draft:
             save_tokenizer(tokenizer, draft)

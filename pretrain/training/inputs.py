@@ -40,9 +40,9 @@ class Inputs:
         self._options = ReadOptions.of(data)
         entries = as_list(data.train)
         groups = [[entry] for entry in entries] if entries and (data.weights or data.temperature) else [entries]
-        self._sources = [(", ".join(group), find_files(group, "data.train")) for group in groups]
+        self._sources = [(", ".join(group), find_files(group, "data.train", self._cache.folder)) for group in groups]
         self._train_files = list(dict.fromkeys(file for _, files in self._sources for file in files))
-        self._eval_files = find_files(data.eval, "data.eval") if data.eval else []
+        self._eval_files = find_files(data.eval, "data.eval", self._cache.folder) if data.eval else []
         objective_class = find_objective(experiment.objective.name)
         if data.max_length < objective_class.shortest:
             raise UserError(

@@ -264,3 +264,14 @@ def test_short_documents_need_no_index_however_many(workspace):
     assert len(data.train_examples) == len(workspace.documents)
     index, epoch = Stream(60, 1).at(0)
     assert data.train_examples.length(index, epoch) == len(workspace.documents[index].split()) + 2
+
+
+def test_a_cache_or_a_store_inside_the_corpus_never_takes_the_place_of_its_text(workspace):
+    experiment = workspace.experiment(data__train=workspace.folder)
+    first = pretrain.prepare(experiment)
+    assert pretrain.prepare(workspace.experiment(data__train=workspace.folder / "cache")).stores == first.stores
+    write_file(workspace.folder / "more.txt", "ban bat")
+    assert (first.records, pretrain.prepare(experiment).records) == (60, 61)
+    shutil.copytree(first.stores[0], workspace.folder / "copy")
+    with pytest.raises(UserError, match="prepared stores among other files"):
+        pretrain.prepare(experiment)

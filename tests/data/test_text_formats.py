@@ -96,6 +96,8 @@ def test_other_shapes_give_the_same_documents(tmp_path, name, content):
         ("a.csv", 'text\none, two\n"three, four"\n', {}, ["one, two", "three, four"]),
         ("a.csv", "body,content\none,two\n", {"text_column": "Content"}, ["two"]),
         ("a.csv", "kind,words\ntext,one two\n", {"text_column": "words"}, ["one two"]),
+        ("a.txt", '{"a": 1} is JSON\n', {}, ['{"a": 1} is JSON']),
+        ("a.json", '[{"sentence": "one", "tokens": ["one"]}]', {}, ["one"]),
         ("a.txt", "[ 1 ] A note\n{sic}\n", {}, ["[ 1 ] A note", "{sic}"]),
     ],
 )

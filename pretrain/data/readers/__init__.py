@@ -60,12 +60,15 @@ READERS = (
     Format(name="pregenerated examples", opening=r'\s*(?=\{).*?[{,] *"masked_lm_labels" *:', records=pregenerated.read),
     Format(
         name="word pieces",
-        opening=r'\s*\[\s*\{(?![^}]*"text"\s*:)[^{}]*?"tokens"\s*:\s*\[',
+        opening=r'\s*\[\s*\{(?![^}]*"text"\s*:)\s*"tokens"\s*:\s*\[',
         records=word_pieces.read,
         is_wrapped=False,
     ),
     Format(
-        name="JSON Lines", suffixes=(".jsonl", ".ndjson"), opening=r'\s*\{ *".*\}\s*\n\s*\{', passages=json_lines.read
+        name="JSON Lines",
+        suffixes=(".jsonl", ".ndjson"),
+        opening=r'\s*\{ *".*\}[^\S\n]*\n\s*\{',
+        passages=json_lines.read,
     ),
     Format(name="JSON", suffixes=(".json",), opening=r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', passages=json_document.read),
     Format(name="CSV or TSV", suffixes=(".csv", ".tsv"), passages=delimited.read),
@@ -103,8 +106,8 @@ def format_of(reading: Reading) -> Format:
     with reading.text() as text:
         opening = text.read(_HEAD)
     found = next((row for row in READERS if row.opening and re.match(row.opening, opening)), None)
-    if named and named.passages is json_lines.read and not (found and found.records):
-        return named  # its first line may be broken, or longer than the head
+    if named and found and found.passages is json_document.read:
+        return named  # one brace says less than a name does
     return found or named or READERS[-1]
 
 
