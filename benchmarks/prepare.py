@@ -56,16 +56,16 @@ def bare(options: argparse.Namespace) -> dict[str, float]:
     """The library's quickest call, on text that is in memory already. The ids are counted, and not even fetched."""
     from tokenizers import Tokenizer
 
-    tokenizer, batches, size = Tokenizer.from_pretrained(TOKENIZER), [], _BARE_BATCH_CHARACTERS
-    batch: list[str]
+    tokenizer, size = Tokenizer.from_pretrained(TOKENIZER), _BARE_BATCH_CHARACTERS
+    batches: list[list[str]] = []
     for text in texts(options.megabytes[0], options.layout):
         if size >= _BARE_BATCH_CHARACTERS:
-            batches.append(batch := [])
+            batches.append([])
             size = 0
-        batch.append(text)
+        batches[-1].append(text)
         size += len(text)
     watch = Stopwatch()
-    tokens = sum(sum(map(len, tokenizer.encode_batch_fast(batch, add_special_tokens=False))) for batch in batches)
+    tokens = sum(len(one) for batch in batches for one in tokenizer.encode_batch_fast(batch, add_special_tokens=False))
     return watch.figures(tokens=tokens)
 
 
@@ -110,6 +110,7 @@ def synthetic_store(folder: Path, tokenizer: Any, windows_per_document: int) -> 
 
     from pretrain.data.prepared import write_store
     from pretrain.data.store import TOKENS, Shard, ShardWriter
+    from pretrain.data.tokenizer import Vocabulary
     from pretrain.storage.cache import Cache
 
     folder.mkdir()
@@ -120,7 +121,8 @@ def synthetic_store(folder: Path, tokenizer: Any, windows_per_document: int) -> 
             writer.extend(TOKENS, block, np.arange(length, len(block) + 1, length))
     for number in range(1, _SHARDS):
         os.link(folder / "0", folder / str(number))
-    return write_store([[Shard(folder / str(number)) for number in range(_SHARDS)]], tokenizer, Cache(folder))
+    shards = [Shard(folder / str(number)) for number in range(_SHARDS)]
+    return write_store([shards], tokenizer, Vocabulary.of(tokenizer), Cache(folder))
 
 
 WORKERS = {worker.__name__: worker for worker in (bare, prepare, first_batch)}

@@ -74,6 +74,8 @@ class SentenceChunks:
 def fill(corpus: Corpus, text: Span, goal: int, limit: int) -> int:
     """Where to cut `text`: at the first sentence end that reaches `goal` tokens, or the last within `limit`."""
     begin, end = text
+    if end - begin <= min(goal, limit):
+        return end
     breaks = corpus.sentence_breaks(begin, min(begin + limit + 1, end))
     if end <= begin + limit:
         breaks.append(end)

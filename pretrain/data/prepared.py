@@ -21,21 +21,30 @@ Epochs = Sequence[Sequence[Shard]]
 """The shards of each epoch, which repeat. Most sources have one epoch."""
 
 
-def write_store(epochs: Epochs, tokenizer: transformers.PreTrainedTokenizerBase, cache: Cache) -> Path:
-    vocabulary = Vocabulary.of(tokenizer).fingerprint
+def write_store(
+    epochs: Epochs, tokenizer: transformers.PreTrainedTokenizerBase, vocabulary: Vocabulary, cache: Cache
+) -> Path:
     names = [[f"{shard.path.stem}.shard" for shard in shards] for shards in epochs]
 
     def write(draft: Path) -> None:
-        tokenizer.save_pretrained(draft / "tokenizer")
+        try:
+            tokenizer.save_pretrained(draft / "tokenizer")
+        except Exception as error:  # `tokenizers` reports a full disk as a plain Exception
+            raise OSError(str(error)) from error
         for name, path in {f"{shard.path.stem}.shard": shard.path for shards in epochs for shard in shards}.items():
             try:
                 os.link(path.resolve(), draft / name)
             except OSError:  # not every file system has links
                 shutil.copyfile(path, draft / name)
-        manifest = {"format": FORMAT, "vocabulary": vocabulary, "epochs": names, "footers": _footers(epochs)}
+        manifest = {
+            "format": FORMAT,
+            "vocabulary": vocabulary.fingerprint,
+            "epochs": names,
+            "footers": _footers(epochs),
+        }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
-    return cache.get("stores", [FORMAT, vocabulary, names], write)
+    return cache.get("stores", [FORMAT, vocabulary.fingerprint, names], write)
 
 
 def open_store(folder: Path, vocabulary: Vocabulary) -> Epochs:

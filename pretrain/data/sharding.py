@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import transformers
 
 from pretrain.data import store
 from pretrain.data.files import DataFile, LocalFile, UrlFile
@@ -24,7 +23,6 @@ from pretrain.data.readers.base import Passage, Reading, ReadOptions
 from pretrain.data.readers.examples import Conventions
 from pretrain.data.room import check_room
 from pretrain.data.store import TOKENS, Shard, ShardWriter
-from pretrain.data.tokenizer import Vocabulary
 from pretrain.data.tokenizing import Encoded, TextEncoder, batches_of
 from pretrain.errors import PretrainError
 from pretrain.storage import remote
@@ -47,17 +45,14 @@ class _AlreadyJoined(Exception):
 class Sharder:
     def __init__(
         self,
-        tokenizer: transformers.PreTrainedTokenizerBase,
         encoder: TextEncoder,
+        conventions: Conventions,
         options: ReadOptions,
-        objective: str,
         cache: Cache,
         show_progress: ShowProgress | None = None,
     ) -> None:
-        self._encoder, self._options, self._cache = encoder, options, cache
-        vocabulary = Vocabulary.of(tokenizer)
-        self._conventions = Conventions(vocabulary, tokenizer.get_vocab(), tokenizer.unk_token_id, objective)
-        self._settings = [_METHOD, store.FORMAT, encoder.key, vocabulary.fingerprint, vars(options)]
+        self._encoder, self._conventions, self._options, self._cache = encoder, conventions, options, cache
+        self._settings = [_METHOD, store.FORMAT, encoder.key, conventions.vocabulary.fingerprint, vars(options)]
         self._show_progress = show_progress
         self._next_report = 0.0
         self._done_bytes = self._total_bytes = 0

@@ -12,6 +12,7 @@ from pretrain.data.files import DataFile
 from pretrain.data.gathering import Source, gather, is_store
 from pretrain.data.learning import learn_tokenizer
 from pretrain.data.readers.base import ReadOptions
+from pretrain.data.readers.examples import Conventions
 from pretrain.data.sharding import Sharder, ShowProgress
 from pretrain.data.sources import as_list, find_files
 from pretrain.data.tokenizer import Vocabulary, load_tokenizer
@@ -65,7 +66,9 @@ class Inputs:
         """Ranks that share the cache divide the work. They do not communicate."""
         experiment, objective = self._experiment, self.objective
         encoder = TextEncoder(self.tokenizer, objective.needs_sentences, self._target_tokenizer)
-        sharder = Sharder(self.tokenizer, encoder, self._options, experiment.objective.name, self._cache, show_progress)
+        pieces, unknown_id = self.tokenizer.get_vocab(), self.tokenizer.unk_token_id
+        conventions = Conventions(self.vocabulary, pieces, unknown_id, experiment.objective.name)
+        sharder = Sharder(encoder, conventions, self._options, self._cache, show_progress)
         files = [file for file in dict.fromkeys(self._train_files + self._eval_files) if not is_store(file)]
         made = dict(zip(files, sharder.shards(files, rank, num_ranks), strict=True))
 

@@ -47,7 +47,7 @@ def prepare(experiment: Experiment) -> Prepared:
             data = inputs.read_data(ranks.rank, ranks.size, console.show_progress)
             cache = Cache(experiment.data.cache)
             stores = [
-                str((source.store or write_store(source.epochs, inputs.tokenizer, cache)).absolute())
+                str((source.store or write_store(source.epochs, inputs.tokenizer, inputs.vocabulary, cache)).absolute())
                 for source in data.sources
             ]
     notes = [shard.notes for source in data.sources for shard in source.shards]

@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
-from pathlib import Path
 
 from pretrain.data.mixing import Mixture, Order
 from pretrain.durations import Duration, Progress
@@ -89,7 +88,7 @@ class Reporter:
         if self._files:
             self._files.sync()
 
-    def checkpoint(self, path: Path) -> None:
+    def checkpoint(self, path: str) -> None:
         for callback in self._callbacks:
             callback.on_checkpoint(path)
 

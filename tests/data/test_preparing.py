@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 from filelock import FileLock
@@ -16,6 +17,7 @@ from pretrain import UserError
 from pretrain.data import sharding, tokenizing
 from pretrain.data.order import Stream
 from pretrain.data.readers import base, plain_text
+from pretrain.data.store import Shard
 from pretrain.data.tokenizing import TextEncoder
 from pretrain.main import main
 from pretrain.storage import cache
@@ -275,3 +277,32 @@ def test_a_cache_or_a_store_inside_the_corpus_never_takes_the_place_of_its_text(
     shutil.copytree(first.stores[0], workspace.folder / "copy")
     with pytest.raises(UserError, match="prepared stores among other files"):
         pretrain.prepare(experiment)
+
+
+@pytest.mark.slow
+def test_ranks_finish_a_large_file_after_a_kill_and_keep_its_pieces(workspace):
+    texts = [f"{PIECES[5 + number % 83]} {PIECES[5 + number % 89]} ban" for number in range(800_000)]
+    flags = [
+        "prepare",
+        "--json",
+        *workspace.flags(data__train=write_file(workspace.folder / "a.txt", "\n".join(texts))),
+    ]
+
+    def pieces():
+        return [path for path in workspace.folder.glob("cache/pieces/*/*/*") if "." not in path.name]
+
+    killed = Job(workspace.folder, flags)
+    killed.wait_for(pieces)
+    assert killed.kill() == [-9]
+    # Other tokens in the finished piece show, in the store, that it was not made again.
+    kept, last = pieces()[0], len(PIECES) - 1
+    content = bytearray(kept.read_bytes())
+    content[content.index(b"\n") + 1] = last
+    kept.write_bytes(content)
+    job = Job(workspace.folder, flags, ranks=2)
+    assert job.statuses() == [0, 0], job.output
+    (path,) = workspace.folder.glob("cache/stores/*/*/*.shard")
+    expected = [PIECES.index(piece) for text in texts[: 83 * 89] for piece in text.split()]
+    shard = Shard(path)
+    assert (shard.records, shard.values()[0]) == (len(texts), last)
+    assert (shard.values()[1:] == np.resize(expected, 3 * len(texts))[1:]).all()

@@ -1,5 +1,8 @@
+import gzip
 import json
 import os
+import random
+import tracemalloc
 import unicodedata
 
 import pytest
@@ -116,6 +119,20 @@ def test_sentences_are_split_without_losing_a_character():
         "再见！",
     ]
     assert split_sentences("".join(sentences)) == sentences
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_a_file_that_is_one_line_is_never_held_in_memory(tmp_path, name):
+    line = random.Random(0).randbytes(1 << 22).hex(" ").encode()
+    (tmp_path / name).write_bytes(gzip.compress(line, 1) if name.endswith(".gz") else line)
+    tracemalloc.start()
+    try:
+        passages = [(len(text), ends) for text, ends, _ in read_passages(Reading(tmp_path / name, ReadOptions()))]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert [sum(column) for column in zip(*passages, strict=True)] == [len(line), 1]
+    assert peak < len(line) / 8
 
 
 def test_an_edit_that_keeps_size_and_date_is_noticed(workspace):
