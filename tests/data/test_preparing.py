@@ -165,6 +165,13 @@ def test_a_bad_file_at_a_url_is_named_by_it_without_its_signature(workspace, ser
         pretrain.prepare(workspace.experiment(data__train=f"{server[0]}/bad.jsonl?signature=secret"))
 
 
+def test_a_servers_index_page_is_not_taken_for_text(workspace, server):
+    write_file(workspace.folder / "web/a.txt", "ban bat")
+    with pytest.raises(UserError, match="a web page"):
+        pretrain.prepare(workspace.experiment(data__train=f"{server[0]}/web"))
+    assert pretrain.prepare(workspace.experiment(data__train=f"{server[0]}/web/*.txt")).tokens == 2
+
+
 @pytest.mark.parametrize("tokenizer", [{}, {"tokenizer__name": None}])
 def test_free_disk_is_checked_before_any_file_is_read(workspace, tokenizer):
     with (workspace.folder / "huge.txt").open("wb") as sparse:

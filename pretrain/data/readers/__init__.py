@@ -105,6 +105,9 @@ def format_of(reading: Reading) -> Format:
         return found
     with reading.text() as text:
         opening = text.read(_HEAD)
+    if not named and re.match(r"(?i)\s*<(!doctype html|html)", opening):
+        remedy = "If it lists a server's folder, name the files with a glob, as in FOLDER/*.txt."
+        raise reading.error("line 1", "a web page, not a corpus", remedy)
     found = next((row for row in READERS if row.opening and re.match(row.opening, opening)), None)
     if named and found and found.passages is json_document.read:
         return named  # one brace says less than a name does
