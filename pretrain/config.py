@@ -203,7 +203,7 @@ class Experiment:
     time_limit: str | None = None
     """Save and stop this long after the start, such as '23.5 hours'."""
     hang_timeout: str = "10 minutes"
-    """End a job of several ranks when one of them has hung for this long."""
+    """Under a launcher, end the job when a rank has hung for this long."""
     log_every: int | float | str = 10
     """Steps (or another duration) between lines of metrics.jsonl."""
     eval_every: int | float | str = 1000

@@ -24,10 +24,16 @@ _TEXT = re.compile(rf"(\d[\d_]*(?:\.\d+)?(?:e\+?\d\d?)?) *([kmbt]??) *({'|'.join
 class Progress:
     steps: int = 0
     examples: int = 0
-    """The position in the example stream."""
     tokens: int = 0
     source_tokens: list[int] = field(default_factory=list, hash=False)
     """The tokens by source, when several are mixed."""
+    skipped_examples: int = 0
+    """Passed over after loss spikes. They do not count towards the run's length."""
+
+    @property
+    def position(self) -> int:
+        """In the example stream."""
+        return self.examples + self.skipped_examples
 
 
 @dataclass(frozen=True)

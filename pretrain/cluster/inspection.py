@@ -16,7 +16,7 @@ from pretrain.engine.settings import DTYPE_NAMES
 from pretrain.errors import PretrainError, UserError
 from pretrain.experiment_files import experiment_from_text
 from pretrain.storage.mirror import RemoteFolder
-from pretrain.storage.remote import is_url, list_files
+from pretrain.storage.remote import is_url
 from pretrain.storage.shipped import installation
 
 
@@ -70,10 +70,7 @@ def _interfaces(_: Experiment) -> str:
 def _data(experiment: Experiment) -> str:
     sizes = []
     for entry in as_list(experiment.data.train) + as_list(experiment.data.eval or []):
-        if is_url(entry):
-            sizes += [file.size or 0 for file in list_files(entry, "data")]
-        else:
-            sizes += [file.stat().st_size for file in find_files(entry, "data")]
+        sizes += [file.size for file in find_files(entry, "data")]
     return f"{len(sizes):,} files, {sum(sizes):,} bytes"
 
 

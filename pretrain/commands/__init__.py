@@ -5,9 +5,6 @@ from collections.abc import Sequence
 
 from pretrain.errors import UserError, suggest
 
-INTERRUPTED = 75
-"""The exit status of a run that stopped early and can go on: EX_TEMPFAIL."""
-
 COMMANDS = {
     "train": "Train a model, or resume its run. The default.",
     "prepare": "Tokenize an experiment's data ahead of its run.",

@@ -20,7 +20,6 @@ from pretrain.training.reporting import Reporter
 from pretrain.training.setting_up import Setup
 from pretrain.training.stopping import StopRequests
 from pretrain.training.summary import summarise
-from pretrain.training.timetable import Timetable
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ def assemble(
     setup: Setup, saver: Saver, console: Console, callbacks: Sequence[Callback], started: float, resources: ExitStack
 ) -> Loop:
     experiment, ranks, settings, order = setup.experiment, setup.ranks, setup.settings, setup.data.order
-    timetable = Timetable.of(experiment, order)
+    timetable = setup.timetable
     model, objective, examples = setup.model, setup.inputs.objective, setup.data.train_examples
     micro_tokens = experiment.batch.micro_tokens or fitting_tokens(
         model, settings, ranks, experiment.data.max_length, experiment.objective.mask_rate

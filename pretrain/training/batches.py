@@ -120,7 +120,8 @@ class StepBatches:
         micro_batches = self._division.own_share(self._examples, picks)
         counts = [sum(len(b.targets[term].labels) for b in micro_batches) for term in self._division.objective.terms]
         tokens = done.tokens + sum(pick.length for pick in picks)
-        after = Progress(done.steps + 1, done.examples + len(picks), tokens, self._source_tokens(done, picks))
+        after = replace(done, steps=done.steps + 1, examples=done.examples + len(picks), tokens=tokens)
+        after = replace(after, source_tokens=self._source_tokens(done, picks))
         return StepBatch(micro_batches, counts, done, after)
 
     def _source_tokens(self, done: Progress, picks: Sequence[Pick]) -> list[int]:
@@ -141,7 +142,7 @@ class StepBatches:
         picks: list[Pick] = []
         tokens = 0
         while len(picks) < most_sequences:
-            example, epoch = self._order.at(done.examples + len(picks))
+            example, epoch = self._order.at(done.position + len(picks))
             pick = Pick(self._examples.length(example, epoch), example, epoch)
             tokens += pick.length
             if picks and tokens > most_tokens:

@@ -102,7 +102,7 @@ class Loop:
         torch.manual_seed(derive_seed("dropout", self.experiment.seed, after.steps, self.ranks.rank))
         result = self.engine.step(batch.micro_batches, counts, lr, count_correct=is_logged)
         if self.guard.wants_rollback(after.steps, result, lr):
-            self._roll_back(skip_to=after.examples)
+            self._roll_back(skip_to=after.position)
             return
         self.progress, self.eval_loss = after, None
         self.reporter.step(after, result, lr, self.guard.skipped, is_logged)
@@ -147,7 +147,7 @@ class Loop:
         checkpoint = self.history.open(self.saved_step or 0, self.ranks)
         self.restore(checkpoint)
         log.warning(
-            "Back to step %d, without the %d examples since", self.progress.steps, skip_to - self.progress.examples
+            "Back to step %d, without the %d examples since", self.progress.steps, skip_to - self.progress.position
         )
-        self.progress = replace(self.progress, examples=skip_to)
+        self.progress = replace(self.progress, skipped_examples=skip_to - self.progress.examples)
         self.reporter.start_from(self.progress)

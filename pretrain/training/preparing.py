@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pretrain import distributed
 from pretrain.config import Experiment
 from pretrain.data.prepared import write_store
+from pretrain.distributed.timeouts import hang_seconds
+from pretrain.distributed.watchdog import watched
 from pretrain.experiment_files import checked_copy
 from pretrain.storage.cache import Cache
 from pretrain.training.console import Console
@@ -39,8 +41,9 @@ def prepare(experiment: Experiment) -> Prepared:
     """Tokenize and index the experiment's data into the cache, where `train` finds it. Ranks share the work."""
     experiment = checked_copy(experiment)
     validate(experiment)
-    ranks = distributed.join("cpu")
-    with Console(sys.stderr, ranks.is_main) as console:
+    hang_timeout = hang_seconds(experiment.hang_timeout)
+    ranks = distributed.join("cpu", hang_timeout)
+    with Console(sys.stderr, ranks.is_main) as console, watched(ranks, hang_timeout, console.write_to_file):
         origin = Origin.of_new_run(experiment, ranks)
         with ranks.together():
             inputs = Inputs(experiment, origin.model_name, origin.folder)

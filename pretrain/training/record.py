@@ -42,7 +42,16 @@ def record_settings(folder: RunFolder, experiment: Experiment, settings: EngineS
 def shared_settings(experiment: Experiment, settings: EngineSettings) -> dict[str, Any]:
     """What must be the same on all ranks. Where inputs lie may differ: their contents are compared later."""
     flat = dict(_leaves(dataclasses.asdict(experiment) | {"deepspeed": settings.json_file.entries}))
-    places = ("data.train", "data.eval", "data.cache", "model.name", "tokenizer.name", "start.checkpoint", "output")
+    places = (
+        "data.train",
+        "data.eval",
+        "data.cache",
+        "model.name",
+        "tokenizer.name",
+        "tokenizer.target",
+        "start.checkpoint",
+        "output",
+    )
     return {key: value for key, value in flat.items() if key not in places} | {"the engine": settings.describe()}
 
 

@@ -56,7 +56,7 @@ class Reporter:
             "lr": lr,
             "grad_norm": result.grad_norm,
             "tokens": progress.tokens,
-            "epoch": self._order.epochs_at(progress.examples),
+            "epoch": self._order.epochs_at(progress.position),
             **self._by_source(progress),
             "tokens_per_second": speed,
             "loss_scale": result.loss_scale,
@@ -88,9 +88,9 @@ class Reporter:
         if self._files:
             self._files.sync()
 
-    def checkpoint(self, path: str) -> None:
+    def checkpoint(self, location: str) -> None:
         for callback in self._callbacks:
-            callback.on_checkpoint(path)
+            callback.on_checkpoint(location)
 
     def is_stop_wanted(self) -> bool:
         return any(callback.should_stop() for callback in self._callbacks)
@@ -100,6 +100,6 @@ class Reporter:
             return {}
         figures: dict[str, Sequence[float]] = {
             "tokens": progress.source_tokens,
-            "epoch": self._order.source_epochs_at(progress.examples),
+            "epoch": self._order.source_epochs_at(progress.position),
         }
         return {f"source_{number}_{name}": value for name, row in figures.items() for number, value in enumerate(row)}

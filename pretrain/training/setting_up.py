@@ -53,7 +53,7 @@ class Setup:
         facts = {name: value for section in self.identity.values() for name, value in section.items()}
         facts["the number of held-out examples"] = len(self.data.eval_examples or ())
         ranks.require_same(facts, "Give every host the same data, tokenizer and model.")
-        self.timetable = Timetable.of(experiment, len(self.data.train_examples))
+        self.timetable = Timetable.of(experiment, self.data.order)
         schedule = make_schedule(experiment, self.settings.json_file, self.timetable.length, 1)
         if isinstance(schedule, Schedule) and (oddity := schedule.oddity()):
             log.warning("%s", oddity)

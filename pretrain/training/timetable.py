@@ -42,7 +42,12 @@ class Timetable:
         """Exact for a length in steps, and for one in epochs with a fixed number of sequences a step."""
         sequences = batch.sequences or max(1.0, (batch.tokens or 0) / mean_length - 0.5)
         per_step = {"steps": 1.0, "examples": sequences, "tokens": sequences * mean_length}
-        return math.ceil(self.length.amount / per_step[self.length.unit])
+        # A ramp's steps are smaller, by the mean of its shares: over steps, or harmonic over data.
+        start = max(batch.ramp_from, 1 / sequences)
+        mean_share = (1 + start) / 2 if self.ramp.unit == "steps" or start >= 1 else (start - 1) / math.log(start)
+        ramp_steps = self.ramp.amount / per_step[self.ramp.unit] / (1 if self.ramp.unit == "steps" else mean_share)
+        added = 0.0 if self.length.unit == "steps" else ramp_steps * (1 - mean_share)
+        return math.ceil(self.length.amount / per_step[self.length.unit] + added)
 
 
 def _length(experiment: Experiment, order: Order) -> Duration:

@@ -253,13 +253,20 @@ def test_a_spike_rolls_back_and_skips_its_data(workspace):
     settings = {"steps": 30, "guard__spike": 2.0, "checkpoint__every": 11}
     with spoiled("spike", positions=[24 * 8]):
         workspace.train(**settings)
-        workspace.train("stopped", [StopAfter(24)], **settings)
+        workspace.train("stopped", [StopAfter(27)], **settings)
         workspace.train("stopped", **settings)
     assert workspace.series(key="step") == list(range(1, 31))
     assert max(workspace.series()) < 5
-    assert Checkpoint(workspace.folder / "run/checkpoints/step-30").state.progress.examples == (30 + 3) * 8
+    assert Checkpoint(workspace.folder / "run/checkpoints/step-30").state.progress.position == (30 + 3) * 8
     assert "Back to step 22" in (workspace.folder / "run/train.log").read_text()
-    assert workspace.series("stopped")[:22] == workspace.series()[:22]
+    assert_same_run(workspace, "run", "stopped")
+
+
+def test_a_spike_in_the_last_step_of_the_last_epoch_does_not_end_the_run(workspace):
+    with spoiled("spike", positions=[28 * 8]):
+        result = workspace.train(steps=None, epochs=3, guard__spike=2.0)
+    assert "Back to step 0" in (result.output / "train.log").read_text()
+    assert result.step == 29
 
 
 def test_a_spike_that_other_data_does_not_cure_stops_the_run(workspace):

@@ -138,7 +138,8 @@ class TestWithRealRanks:
             job = Job(workspace.folder, ["prepare", "--json", *workspace.flags(data__train=files)], ranks)
             assert job.statuses() == [0] * ranks, job.output
             shards = [path for path in (workspace.folder / "cache/shards").glob("*/*") if not path.suffix]
-            stores.append((job.output.splitlines()[-1], {path.name: path.read_bytes() for path in shards}))
+            (printed,) = (line for line in job.output.splitlines() if line.startswith("{"))
+            stores.append((printed, {path.name: path.read_bytes() for path in shards}))
             shutil.rmtree(workspace.folder / "cache")
         assert stores[0] == stores[1]
         assert len(stores[0][1]) == 6

@@ -19,7 +19,7 @@ def spoiled(kind, steps=(), positions=(), rank=0):
     real_step, real_loss, now = Loop._step, Objective.summed_loss, {"spoil": False}
 
     def step(loop, batch, *arguments):
-        now["spoil"] = loop.ranks.rank == rank and (batch.after.steps in steps or batch.before.examples in positions)
+        now["spoil"] = loop.ranks.rank == rank and (batch.after.steps in steps or batch.before.position in positions)
         return real_step(loop, batch, *arguments)
 
     def summed_loss(objective, term, logits, labels):
