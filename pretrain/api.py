@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from pretrain.errors import RunFailed as RunFailed
     from pretrain.errors import UserError as UserError
     from pretrain.experiment_files import load_experiment as load_experiment
+    from pretrain.models.batch import Example as Example
+    from pretrain.models.batch import Targets as Targets
+    from pretrain.objectives.base import Objective as Objective
     from pretrain.training.callbacks import Callback as Callback
     from pretrain.training.callbacks import Result as Result
     from pretrain.training.preparing import Prepared as Prepared
@@ -16,10 +19,13 @@ if TYPE_CHECKING:
 
 HOMES = {
     "Callback": "training.callbacks",
+    "Example": "models.batch",
     "Experiment": "config",
+    "Objective": "objectives.base",
     "Prepared": "training.preparing",
     "Result": "training.callbacks",
     "RunFailed": "errors",
+    "Targets": "models.batch",
     "UserError": "errors",
     "load_experiment": "experiment_files",
     "prepare": "training.preparing",

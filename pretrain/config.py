@@ -13,11 +13,13 @@ class ModelConfig:
 
     name: str | None = None
     """A preset or a config file (random weights); a hub id, a folder or a checkpoint (its weights).
-    Default: bert-tiny."""
+    Default: a tiny preset that suits the objective."""
     overrides: dict[str, Any] = field(default_factory=dict)
     """Fields of the transformers config to change."""
     attention: Literal["auto", "flash", "efficient", "sdpa", "plain"] = "auto"
     """The attention kernel. flash and efficient need CUDA."""
+    deep_init: bool = False
+    """Scale the random output projections of N layers by 1/sqrt(2N)."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
 
@@ -33,6 +35,10 @@ class TokenizerConfig:
     """For a vocab.txt or a learnt tokenizer. Default: wordpiece."""
     target: str | None = None
     """The tokenizer of data.target_column, named as above. Default: the same as for the text."""
+    add_words: str | None = None
+    """A file of words, one a line, to add to the tokenizer and to the model."""
+    learn_words: int = 0
+    """Add this many words of data.train: those that save the most tokens."""
     vocab_size: int = 30522
     """The most pieces that a learnt tokenizer has."""
     lowercase: bool | None = None
@@ -58,7 +64,11 @@ class DataConfig:
     text_column: str | int | None = None
     """The field of a record that holds its text; in a table without a header, its number from 1. Default: found."""
     target_column: str | int | None = None
-    """The field that holds a record's translation, to store beside its text."""
+    """The field that holds a record's translation, or the second text of a labelled pair. Default: found."""
+    label_column: str | int | None = None
+    """The field that holds a record's class. Default: found."""
+    words_column: str | None = None
+    """A field that holds the text as a list of words, for objective.masking: word."""
     layout: Literal["auto", "blocks", "lines", "file"] = "auto"
     """What a document is in plain text: the lines between blank lines, a line, or the whole file.
     auto: blocks if the file has a blank line inside, else lines."""
@@ -75,17 +85,38 @@ class ObjectiveConfig:
     """What the model learns to predict."""
 
     name: str = "mlm"
-    """mlm, or bert (masked LM and next sentence)."""
+    """mlm, bert, albert, electra, cls, cls_mlm, lm, bilm, prefixlm, mt, t5, gsg, bart, or module.Class of your own."""
+    masking: Literal["token", "word", "span"] | None = None
+    """What is masked at a time. Default: span for t5 and bart, else token."""
     mask_rate: float = 0.15
     """The share of a sequence's tokens to predict."""
+    final_mask_rate: float | None = None
+    """The rate moves in a line from mask_rate to this, over the run."""
+    max_predictions: int | None = None
+    """The most tokens to predict in a sequence."""
     mask_share: float = 0.8
     """The share of those that the model sees as the mask token."""
     random_share: float = 0.1
     """The share of those that it sees as a random token. The rest stay as they are."""
-    masks: Literal["stored", "fresh"] = "stored"
-    """For ready-made examples: the masks that they came with, or new ones in every epoch, as text gets."""
+    masks: Literal["stored", "fresh", "static"] = "stored"
+    """stored: those of ready-made examples, and for text new ones in every epoch. fresh: always new ones.
+    static: the first epoch's examples in every epoch."""
+    span_prob: float = 0.2
+    """Span lengths are geometric with this chance of ending at each token."""
+    longest_span: int = 10
+    """In tokens."""
+    segmenter: Literal["jieba"] | None = None
+    """Finds the words of Chinese text, for masking by word."""
     short_seq_prob: float | None = None
-    """How often a sequence is made shorter than it could be. Default: 0.1 for bert, 0 for mlm."""
+    """How often a sequence is made shorter than it could be. Default: 0.1 for bert and albert, else 0."""
+    gap_sentences: Literal["random", "lead"] = "random"
+    """Which sentences gsg leaves out."""
+    generator_size: float = 0.25
+    """For electra: the generator's width, as a share of the model's."""
+    rtd_weight: float = 50.0
+    """For electra: the weight of the discriminator's loss."""
+    disentangled: bool = False
+    """For electra: the discriminator's loss does not move the generator's embeddings, as in DeBERTa-v3."""
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pretrain.data.store import SECOND_SEGMENT, SENTENCE_ENDS, Fingerprint, Shard
+from pretrain.data.store import SECOND_SEGMENT, SENTENCE_ENDS, TARGET, WORD_ENDS, Fingerprint, Shard
 from pretrain.storage.cache import digest
 
 Span = tuple[int, int]
@@ -56,6 +56,23 @@ class Corpus:
         return any(SECOND_SEGMENT in shard.layout for shard in self.shards)
 
     @property
+    def has_whole_records(self) -> bool:
+        """Whether a document has a label or a target, and so cannot be cut."""
+        return self.is_ready_made or any(TARGET in shard.layout for shard in self.shards)
+
+    @cached_property
+    def has_words(self) -> bool:
+        return all(WORD_ENDS in shard.layout for shard in self.shards)
+
+    @property
+    def other_fingerprints(self) -> dict[str, str]:
+        totals: dict[str, Fingerprint] = {}
+        for part in self._parts:
+            for name, fingerprint in part.shard.other_fingerprints.items():
+                totals[name] = totals.get(name, Fingerprint()) + fingerprint
+        return {name: str(total) for name, total in totals.items()}
+
+    @property
     def longest(self) -> int:
         """No document is longer."""
         return max((shard.notes.longest for shard in self.shards), default=0)
@@ -98,10 +115,13 @@ class Corpus:
         shift = self._shift(number)
         return self._parts[number].shard.values()[begin - shift : end - shift]
 
-    def sentence_breaks(self, begin: int, end: int) -> list[int]:
+    def word_starts(self, begin: int, end: int) -> np.ndarray:
+        return np.isin(np.arange(begin, end), [begin, *self.sentence_breaks(begin, end, WORD_ENDS)])
+
+    def sentence_breaks(self, begin: int, end: int, column: str = SENTENCE_ENDS) -> list[int]:
         """Where a sentence ends strictly inside a span that lies within one document."""
         number = bisect_right(self._first_token, begin) - 1
-        ends, shift = self._parts[number].shard.values(SENTENCE_ENDS), self._shift(number)
+        ends, shift = self._parts[number].shard.values(column), self._shift(number)
         first, stop = ends.searchsorted([begin + 1 - shift, end - shift])
         return (ends[first:stop] + shift).tolist()
 

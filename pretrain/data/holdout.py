@@ -23,7 +23,7 @@ def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
             room -= end - begin
         else:
             too_long.append((begin, end))
-    if too_long and room > budget // 2 and not corpus.is_ready_made:
+    if too_long and room > budget // 2 and not corpus.has_whole_records:
         chosen.append((too_long[0][1] - room, too_long[0][1]))
     chosen.sort()
     return corpus.without(chosen), corpus.select(chosen)

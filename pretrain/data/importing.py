@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from pretrain.data.readers.examples import NAME_THE_VOCABULARY, Conventions, Record
-from pretrain.data.store import LABEL, MASKED_IDS, MASKED_POSITIONS, SECOND_SEGMENT, SENTENCE_ENDS, TOKENS, ShardWriter
+from pretrain.data.store import (
+    LABEL,
+    MASKED_IDS,
+    MASKED_POSITIONS,
+    SECOND_SEGMENT,
+    SENTENCE_ENDS,
+    TARGET,
+    TOKENS,
+    ShardWriter,
+)
 from pretrain.errors import UserError
 
 _BLOCK = 1024
@@ -15,7 +24,9 @@ _BLOCK = 1024
 def record_columns(id_type: type, is_wrapped: bool) -> dict[str, type]:
     if not is_wrapped:
         return {TOKENS: id_type, SENTENCE_ENDS: np.int64}
-    return {TOKENS: id_type, MASKED_POSITIONS: np.int32, MASKED_IDS: id_type, SECOND_SEGMENT: np.int32, LABEL: np.int32}
+    return {TOKENS: id_type, MASKED_IDS: id_type} | dict.fromkeys(
+        [MASKED_POSITIONS, SECOND_SEGMENT, LABEL, TARGET], np.int32
+    )
 
 
 def write_records(
@@ -31,13 +42,14 @@ def write_records(
             ends = writer.num_tokens + np.cumsum([len(record.ids) for record in block])
             writer.extend(SENTENCE_ENDS, ends, np.arange(len(block)) + 1)
         elif block:
-            if not writer.num_tokens:
+            if not writer.num_tokens and conventions.objective != "bilm":  # which has no special tokens
                 _check_start(block, conventions, name)
             writer.add(MASKED_POSITIONS, [() if r.masked_positions is None else r.masked_positions for r in block])
             writer.add(MASKED_IDS, [() if r.masked_ids is None else r.masked_ids for r in block])
             writer.add(SECOND_SEGMENT, [() if r.second_segment is None else [r.second_segment] for r in block])
             writer.add(LABEL, [() if r.label is None else [r.label] for r in block])
-            predictions += sum(len(r.masked_ids) for r in block if r.masked_ids is not None)
+            writer.add(TARGET, [() if r.target is None else r.target for r in block])
+            predictions += sum(r.predictions or 0 if r.masked_ids is None else len(r.masked_ids) for r in block)
         writer.add(TOKENS, [record.ids for record in block])
     notes.predictions = predictions
 

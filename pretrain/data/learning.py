@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from pretrain.config import TokenizerConfig
 from pretrain.data.files import DataFile
 from pretrain.data.readers import read_passages, suffix_of
-from pretrain.data.readers.base import PASSAGE_CHARACTERS, Reading, ReadOptions, optional_library
+from pretrain.data.readers.base import PASSAGE_CHARACTERS, WORD_BREAK, Reading, ReadOptions, optional_library
 from pretrain.data.room import check_room
 from pretrain.data.tokenizer_files import (
     BERT_SPECIAL_TOKENS,
@@ -49,7 +49,7 @@ def learn_tokenizer(
 
     def learn(draft: Path) -> None:
         budget = _UNIGRAM_CHARACTERS if kind == "unigram" else SAMPLE_CHARACTERS
-        sample = functools.partial(_sample, files, options, budget, cache)
+        sample = functools.partial(sample_text, files, options, budget, cache)
         if not any(text.strip() for text in sample()):
             raise UserError(f"data.train: {files[0]} holds no text.", "Remove it from the list, or fill it.")
         log.info("Learning a %s vocabulary of up to %s pieces", kind, f"{size:,}")
@@ -162,7 +162,7 @@ _LEARNERS: dict[str, Callable[[Sample, int, bool], Tokenizer]] = {
 }
 
 
-def _sample(files: Sequence[DataFile], options: ReadOptions, characters: int, cache: Cache) -> Iterator[str]:
+def sample_text(files: Sequence[DataFile], options: ReadOptions, characters: int, cache: Cache) -> Iterator[str]:
     """The start of each file, in proportion to its size."""
     sizes = [max(file.size, 1) for file in files]
     share = characters / sum(sizes)
@@ -170,7 +170,7 @@ def _sample(files: Sequence[DataFile], options: ReadOptions, characters: int, ca
     for file, size in zip(files, sizes, strict=True):
         room = size * share
         for passage in read_passages(Reading(file.local(cache), options, str(file))):
-            yield passage.text
+            yield from filter(None, (passage.text.replace(WORD_BREAK, " "), passage.target))
             room -= len(passage.text)
             if room < 0:
                 break

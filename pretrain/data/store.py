@@ -35,6 +35,10 @@ MASKED_IDS = "masked_ids"
 SECOND_SEGMENT = "second_segment"
 """Where segment 1 starts. Like the label, one value a record, or none."""
 LABEL = "label"
+LABEL_NAME = "label_name"
+"""A table's label, as UTF-8."""
+WORD_ENDS = "word_ends"
+"""Like the sentence ends, for a corpus that gives its words."""
 
 _MAGIC = b"PRETRAIN"
 _TRAILER = struct.Struct("<Q8s")
@@ -87,6 +91,11 @@ class Shard:
             self.layout: dict[str, dict[str, Any]] = footer["arrays"]
             self.num_tokens: int = self.layout[TOKENS]["count"]
             self.fingerprint = Fingerprint(int(footer["fingerprint"], 16), self.records)
+            self.other_fingerprints = {
+                name: Fingerprint(int(value, 16), self.records)
+                for name, value in footer.get("fingerprints", {}).items()
+            }
+            """Of the targets and the labels, which `fingerprint` leaves out."""
             self.notes = Notes(**footer["notes"])
             self.footer_digest = digest(footer)
             self._check_layout(size)
@@ -115,6 +124,19 @@ class Shard:
         return self.values(column)[offsets[index] : offsets[index + 1]]
 
 
+class _RecordHashes:
+    def __init__(self) -> None:
+        self.value, self._open_record = 0, hashlib.blake2b(digest_size=16)
+
+    def update(self, values: np.ndarray, ends: np.ndarray) -> None:
+        start = 0
+        for end in ends.tolist():
+            self._open_record.update(values.data[start:end])
+            self.value = (self.value * _BASE + int.from_bytes(self._open_record.digest())) % _MODULUS
+            self._open_record, start = hashlib.blake2b(digest_size=16), end
+        self._open_record.update(values.data[start:])
+
+
 class ShardWriter:
     """Streams columns to disk. A record may arrive in several calls."""
 
@@ -130,8 +152,8 @@ class ShardWriter:
             name: self._shard if name == TOKENS else self._files.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
             for name in self._dtypes
         }
-        self._open_record = hashlib.blake2b(digest_size=16)
-        self._fingerprint = self._last_end = 0
+        self._hashes = {name: _RecordHashes() for name in (TOKENS, TARGET, LABEL, LABEL_NAME) if name in columns}
+        self._last_end = 0
         for name in columns:
             self._append(f"{name}.offsets", [0])
 
@@ -145,7 +167,8 @@ class ShardWriter:
         self._append(f"{column}.offsets", ends + self._counts[column])
         if column == TOKENS:
             self._measure(ends + self.num_tokens)
-            self._hash(np.ascontiguousarray(values, "<u4"), ends)
+        if column in self._hashes:
+            self._hashes[column].update(np.ascontiguousarray(values, "<u4"), ends)
         self._append(column, values)
 
     def add(self, column: str, records: Sequence[np.ndarray | Sequence[int]]) -> None:
@@ -172,14 +195,6 @@ class ShardWriter:
             counts = np.bincount(np.frexp(lengths - 1)[1], minlength=len(self.notes.lengths))
             self.notes.lengths = (counts + self.notes.lengths).tolist()
 
-    def _hash(self, tokens: np.ndarray, ends: np.ndarray) -> None:
-        start = 0
-        for end in ends.tolist():
-            self._open_record.update(tokens.data[start:end])
-            self._fingerprint = (self._fingerprint * _BASE + int.from_bytes(self._open_record.digest())) % _MODULUS
-            self._open_record, start = hashlib.blake2b(digest_size=16), end
-        self._open_record.update(tokens.data[start:])
-
     def _finish(self) -> None:
         records = {count - 1 for name, count in self._counts.items() if name.endswith(".offsets")}
         assert len(records) == 1, "every column needs an entry for every record"
@@ -192,7 +207,8 @@ class ShardWriter:
                 spool.seek(0)
                 shutil.copyfileobj(spool, self._shard)
             arrays[name] = {"dtype": self._dtypes[name].str, "start": start, "count": self._counts[name]}
-        footer = {"format": FORMAT, "records": records.pop(), "fingerprint": f"{self._fingerprint:032x}"}
+        hashes = {name: f"{hashes.value:032x}" for name, hashes in self._hashes.items()}
+        footer = {"format": FORMAT, "records": records.pop(), "fingerprint": hashes.pop(TOKENS), "fingerprints": hashes}
         encoded = json.dumps(footer | {"arrays": arrays, "notes": asdict(self.notes)}).encode()
         self._shard.write(encoded + _TRAILER.pack(len(encoded), _MAGIC))
 

@@ -1,6 +1,9 @@
 """Loading a tokenizer, and the facts about it that training needs."""
 
+import functools
+import itertools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,35 +17,63 @@ from pretrain.data.tokenizer_files import wordpiece as wordpiece
 from pretrain.errors import UserError, brief
 from pretrain.storage.cache import digest
 
+SENTINEL = "<extra_id_{}>"
+
 
 @dataclass(frozen=True)
 class Vocabulary:
     size: int
     cls_id: int
     sep_id: int
-    mask_id: int
+    mask_id: int | None
     pad_id: int
     is_special: np.ndarray
     """A flag for each id."""
     fingerprint: str
+    has_start: bool = True
+    """If not, `cls_id` is the padding id, on which T5 starts its decoder."""
+    sentinels: tuple[int, ...] = ()
+    surfaces: Callable[[], list[str]] = list
+    """Gives each piece as it reads inside a text."""
 
     @classmethod
     def of(cls, tokenizer: transformers.PreTrainedTokenizerBase) -> "Vocabulary":
-        ids = {
-            "start": tokenizer.bos_token_id if tokenizer.cls_token is None else tokenizer.cls_token_id,
-            "separator": tokenizer.eos_token_id if tokenizer.sep_token is None else tokenizer.sep_token_id,
-            "mask": tokenizer.mask_token_id,
-            "padding": tokenizer.pad_token_id,
-        }
-        if missing := [role for role, token_id in ids.items() if token_id is None]:
+        start = tokenizer.bos_token_id if tokenizer.cls_token is None else tokenizer.cls_token_id
+        separator = tokenizer.eos_token_id if tokenizer.sep_token is None else tokenizer.sep_token_id
+        if separator is None:
             raise UserError(
-                f"tokenizer.name: {tokenizer.name_or_path} has no {' and no '.join(missing)} token.",
-                "Use the tokenizer of a masked language model, or leave tokenizer.name out to learn one.",
+                f"tokenizer.name: {tokenizer.name_or_path} has no separator or end token.",
+                "Use a language model's tokenizer, or leave tokenizer.name out to learn one.",
             )
+        padding = separator if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        ids = {"start": start, "separator": separator, "mask": tokenizer.mask_token_id, "padding": padding}
         pieces = tokenizer.get_vocab()
+        names = itertools.takewhile(pieces.__contains__, map(SENTINEL.format, itertools.count()))
+        sentinels = tuple(pieces[name] for name in names)
         is_special = np.zeros(max(pieces.values()) + 1, bool)
-        is_special[tokenizer.all_special_ids] = True
-        return cls(len(is_special), *ids.values(), is_special, digest([pieces, ids]))  # type: ignore[call-arg]
+        is_special[[*tokenizer.all_special_ids, *sentinels]] = True
+        return cls(
+            size=len(is_special),
+            cls_id=padding if start is None else start,
+            sep_id=separator,
+            mask_id=tokenizer.mask_token_id,
+            pad_id=padding,
+            is_special=is_special,
+            fingerprint=digest([pieces, ids]),
+            has_start=start is not None,
+            sentinels=sentinels,
+            surfaces=functools.partial(_surfaces, tokenizer, len(is_special)),
+        )
+
+
+def _surfaces(tokenizer: transformers.PreTrainedTokenizerBase, size: int) -> list[str]:
+    """Decoded after another token, so that the tokenizer's own decoder says where a space goes."""
+    backend = tokenizer.backend_tokenizer
+    anchor = tokenizer.all_special_ids[0]
+    before = len(backend.decode([anchor], skip_special_tokens=False))
+    return [
+        text[before:] for text in backend.decode_batch([[anchor, n] for n in range(size)], skip_special_tokens=False)
+    ]
 
 
 def load_tokenizer(

@@ -9,9 +9,9 @@ import numpy as np
 import transformers
 from tokenizers import Tokenizer
 
-from pretrain.data.readers.base import Passage
+from pretrain.data.readers.base import WORD_BREAK, Passage
 from pretrain.data.sentences import split_sentences
-from pretrain.data.store import SENTENCE_ENDS, TARGET, TOKENS, ShardWriter
+from pretrain.data.store import LABEL_NAME, SENTENCE_ENDS, TARGET, TOKENS, WORD_ENDS, ShardWriter
 from pretrain.data.tokenizer import corpus_encoder
 
 _BATCH_CHARACTERS = 1 << 21
@@ -27,6 +27,9 @@ class Encoded(NamedTuple):
     targets: np.ndarray
     target_ends: np.ndarray
     """For each document that ends here, if documents have targets."""
+    labels: np.ndarray
+    label_ends: np.ndarray
+    word_ends: np.ndarray
 
 
 class TextEncoder:
@@ -35,6 +38,8 @@ class TextEncoder:
         tokenizer: transformers.PreTrainedTokenizerBase,
         sentences: bool,
         target: transformers.PreTrainedTokenizerBase | None = None,
+        labels: bool = False,
+        words: bool = False,
     ) -> None:
         self._encoder, encoder_digest = corpus_encoder(tokenizer)
         self._target_encoder: Tokenizer | None = None
@@ -42,10 +47,13 @@ class TextEncoder:
         if target is not None:
             self._target_encoder, target_digest = corpus_encoder(target)
         self._sentences, self._unknown_id = sentences, tokenizer.unk_token_id
+        self.target_size = None if target is None else max(target.get_vocab().values()) + 1
         self.key = [encoder_digest, target_digest, sentences]
         self.columns: dict[str, type] = {TOKENS: id_type(tokenizer)}
         self.columns |= {SENTENCE_ENDS: np.int64} if sentences else {}
         self.columns |= {TARGET: id_type(target)} if target is not None else {}
+        self.columns |= {LABEL_NAME: np.uint8} if labels else {}
+        self.columns |= {WORD_ENDS: np.int64} if words else {}
 
     def encode(self, batches: Iterable[list[Passage]]) -> Iterator[Encoded]:
         """The tokenizer works on all cores and without the GIL, while this thread reads the next batch."""
@@ -69,20 +77,33 @@ class TextEncoder:
             writer.extend(TOKENS, batch.tokens, document_ends)
             writer.notes.dropped += len(is_kept) - len(document_ends)
             writer.notes.unknown += int(np.count_nonzero(batch.tokens == self._unknown_id))
-            if self._sentences:
-                ends = np.unique(batch.passage_ends[batch.passage_ends > 0])
-                writer.extend(SENTENCE_ENDS, ends + start, ends.searchsorted(document_ends, side="right"))
-            if self._target_encoder is not None:
-                lengths = np.diff(batch.target_ends, prepend=0)
-                writer.extend(TARGET, batch.targets[np.repeat(is_kept, lengths)], np.cumsum(lengths[is_kept]))
+            for column, all_ends in ((SENTENCE_ENDS, batch.passage_ends), (WORD_ENDS, batch.word_ends)):
+                if column in self.columns:
+                    ends = np.unique(all_ends[all_ends > 0])
+                    writer.extend(column, ends + start, ends.searchsorted(document_ends, side="right"))
+            for column, values, ends in (
+                (TARGET, batch.targets, batch.target_ends),
+                (LABEL_NAME, batch.labels, batch.label_ends),
+            ):
+                if column in self.columns:
+                    lengths = np.diff(ends, prepend=0)
+                    writer.extend(column, values[np.repeat(is_kept, lengths)], np.cumsum(lengths[is_kept]))
 
     def _encode_batch(self, batch: list[Passage]) -> Encoded:
         batch = list(_as_sentences(batch)) if self._sentences else batch
-        texts, flags, translations = zip(*batch, strict=True)
-        targets = np.empty(0, np.uint32), np.empty(0, np.int64)
+        texts, flags, translations, names = zip(*batch, strict=True)
+        targets = labels = np.empty(0, np.uint8), np.empty(0, np.int64)
         if self._target_encoder is not None:
             targets = _ids(self._target_encoder, list(itertools.compress(translations, flags)), self.columns[TARGET])
-        return Encoded(*_ids(self._encoder, list(texts), self.columns[TOKENS]), np.array(flags), *targets)
+        if LABEL_NAME in self.columns:
+            spelt = [name.encode() for name in itertools.compress(names, flags)]
+            labels = np.frombuffer(b"".join(spelt), np.uint8), np.cumsum([len(name) for name in spelt], dtype=np.int64)
+        if WORD_ENDS not in self.columns:
+            tokens, ends = _ids(self._encoder, list(texts), self.columns[TOKENS])
+            return Encoded(tokens, ends, np.array(flags), *targets, *labels, ends[:0])
+        words = [text.split(WORD_BREAK) for text in texts]
+        tokens, ends = _ids(self._encoder, list(itertools.chain(*words)), self.columns[TOKENS])
+        return Encoded(tokens, ends[np.cumsum(list(map(len, words))) - 1], np.array(flags), *targets, *labels, ends)
 
 
 def id_type(tokenizer: transformers.PreTrainedTokenizerBase) -> type:
@@ -109,7 +130,7 @@ def _ids(encoder: Tokenizer, texts: list[str], dtype: type) -> tuple[np.ndarray,
 
 
 def _as_sentences(passages: Iterable[Passage]) -> Iterator[Passage]:
-    for text, ends_document, target in passages:
-        *sentences, last = split_sentences(text) or [""]
+    for passage in passages:
+        *sentences, last = split_sentences(passage.text) or [""]
         yield from (Passage(sentence, False) for sentence in sentences)
-        yield Passage(last, ends_document, target)
+        yield passage._replace(text=last)

@@ -23,13 +23,15 @@ class Scores:
     """For each term, over all ranks."""
 
     terms: Sequence[str]
+    weights: Sequence[float]
     loss_sums: Sequence[float]
     correct: Sequence[float]
     counts: Sequence[float]
 
     @property
     def loss(self) -> float:
-        return sum(total / max(count, 1) for total, count in zip(self.loss_sums, self.counts, strict=True))
+        parts = zip(self.weights, self.loss_sums, self.counts, strict=True)
+        return sum(weight * total / max(count, 1) for weight, total, count in parts)
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
         """`loss` and the first term's `accuracy`; each term's own too, if there are several."""
@@ -68,10 +70,11 @@ class _InPrecision(torch.nn.Module):
 class Engine:
     def __init__(self, scorer: Scorer, settings: EngineSettings, optimizer: OptimizerConfig, ranks: Ranks) -> None:
         self._settings, self._ranks, self._terms = settings, ranks, scorer.objective.terms
+        self._weights = scorer.objective.weights
         self.loss_scale = settings.loss_scale()
         self.updates = 0
         model = scorer.model.stock
-        catalogue = {parameter: (name, tuple(parameter.shape)) for name, parameter in model.named_parameters()}
+        catalogue = {p: (name, tuple(p.shape)) for name, p in model.named_parameters() if p.requires_grad}
         unrounded = InMemory({name: parameter.data for name, parameter in model.named_parameters()})
         self._parameters = list(catalogue)
         self._engine, *_ = load_deepspeed(ranks.device).initialize(
@@ -99,7 +102,8 @@ class Engine:
         if self._settings.stage and self._settings.dtype == torch.float16:
             engine.optimizer.loss_scaler.cur_scale = scale
         factor = self._ranks.size * (1.0 if self._settings.stage else scale)  # DeepSpeed averages over ranks
-        weights = torch.tensor([factor / max(count, 1) for count in counts]).to(device, non_blocking=True)
+        shares = [factor * weight / max(count, 1) for weight, count in zip(self._weights, counts, strict=True)]
+        weights = torch.tensor(shares).to(device, non_blocking=True)
         totals = torch.zeros(2, len(counts), dtype=torch.float64, device=device)
         for number, batch in enumerate(micro_batches, start=1):
             self._ranks.pulse.position += 1
@@ -110,7 +114,7 @@ class Engine:
             # Zero times a non-finite loss is NaN. So such a loss spoils the gradients, and they are dropped.
             engine.backward((losses * (weights + 0 * losses.detach())).sum(), scale_wrt_gas=False)
         grad_norm = self._update_with_zero() if self._settings.stage else self._update_whole(scale)
-        scores = Scores(self._terms, *self._ranks.sum_on_device(totals).tolist(), counts=counts)  # type: ignore[misc]
+        scores = Scores(self._terms, self._weights, *self._ranks.sum_on_device(totals).tolist(), counts=counts)  # type: ignore[misc]
         skipped, has_loss = not math.isfinite(grad_norm), math.isfinite(scores.loss)
         is_scale_search = skipped and has_loss and self.loss_scale.can_fall
         if has_loss:  # a lower scale cannot mend the forward pass
@@ -128,7 +132,7 @@ class Engine:
             totals[:2] += torch.stack(self._engine(batch.to(self._ranks.device), True))
             totals[2] += totals.new_tensor([len(batch.targets[term].labels) for term in self._terms])
         self._engine.train()
-        return Scores(self._terms, *self._ranks.sum_on_device(totals).tolist())
+        return Scores(self._terms, self._weights, *self._ranks.sum_on_device(totals).tolist())
 
     def close(self) -> None:
         self._engine.destroy()

@@ -5,6 +5,7 @@ Kernels take and give [T, heads, head size]. `reach` is how far a token sees to 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Boundaries, Options
 
 def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
     """The operator beneath torch's `varlen_attn`, which itself has no dropout."""
+    if rows.prefixes:
+        return sdpa(q, k, v, rows, options)
     window = {} if options.reach is None else {"window_size_left": options.reach, "window_size_right": options.reach}
     return torch.ops.aten._flash_attention_forward(
         *(q, k, v, rows.offsets, rows.offsets, rows.longest, rows.longest, options.dropout, options.causal, False),
@@ -40,7 +43,7 @@ def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, o
 
 def efficient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
     """For fp32, and for cards older than Ampere."""
-    if options.reach is not None or options.dropout:
+    if options.reach is not None or options.dropout or rows.prefixes:
         # Its window is causal only. With boundaries, its two passes are not known to drop the same weights.
         return sdpa(q, k, v, rows, options)
     return torch.ops.aten._efficient_attention_forward(
@@ -86,10 +89,18 @@ def _run_by_run(
     options: Options,
 ) -> torch.Tensor:
     sizes = [count * length for count, length in rows.runs]
-    outputs = []
+    outputs, prefixes = [], iter(rows.prefixes or ())
     for (count, length), *parts in zip(rows.runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
         batched = [part.unflatten(0, (count, length)).transpose(1, 2) for part in parts]
-        outputs.append(attend(*batched, _visible(length, options, q.device)).transpose(1, 2).flatten(0, 1))
+        seen = _visible(length, options, q.device)
+        if rows.prefixes:
+            at, ends = (
+                torch.arange(length, device=q.device),
+                q.new_tensor(list(islice(prefixes, count)), dtype=torch.long),
+            )
+            allowed = (at < ends[:, None, None, None]) | (at <= at[:, None])
+            seen = allowed if seen is None else allowed & seen
+        outputs.append(attend(*batched, seen).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 

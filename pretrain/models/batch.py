@@ -25,6 +25,12 @@ class Example:
     targets: Mapping[str, Targets[np.ndarray]] = field(default_factory=dict)
     second_segment: int | None = None
     """The position at which segment 1 starts."""
+    decoder_ids: np.ndarray | None = None
+    """With these, the targets' positions count in them."""
+
+    @property
+    def length(self) -> int:
+        return len(self.input_ids) + (0 if self.decoder_ids is None else len(self.decoder_ids))
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Boundaries:
     """On the host, so that no kernel has to wait for the device to learn them."""
     offsets: torch.Tensor
     """[S + 1], int32."""
+    prefixes: tuple[int, ...] | None = None
+    """If given, a token sees its sequence's first so many tokens and, of the rest, those up to itself."""
 
     @cached_property
     def longest(self) -> int:
@@ -51,27 +59,38 @@ class PackedBatch:
     position_ids: torch.Tensor
     boundaries: Boundaries
     targets: Mapping[str, Targets[torch.Tensor]]
+    first_segments: tuple[int, ...]
+    """Their lengths."""
+    decoder: "PackedBatch | None" = None
 
     @classmethod
     def of(cls, examples: Sequence[Example], terms: Sequence[str]) -> "PackedBatch":
+        """Each of the `terms` gets targets, if only empty ones."""
         lengths = [len(example.input_ids) for example in examples]
         offsets = np.cumsum([0, *lengths])
         positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
-        second = [n if e.second_segment is None else e.second_segment for e, n in zip(examples, lengths, strict=True)]
+        first = [n if e.second_segment is None else e.second_segment for e, n in zip(examples, lengths, strict=True)]
+        decoded = [Example(e.decoder_ids, e.targets) for e in examples if e.decoder_ids is not None]
+        decoder = cls.of(decoded, terms) if decoded else None
         targets = {}
-        for term in terms:
+        for term in {} if decoder else dict.fromkeys([*terms, *examples[0].targets]):
             found = [(e.targets[term], start) for e, start in zip(examples, offsets, strict=False) if term in e.targets]
             targets[term] = Targets(
-                _join([target.positions + start for target, start in found]),
+                _join([np.asarray(target.positions) + start for target, start in found]),
                 _join([target.labels for target, _ in found]),
             )
         return cls(
             input_ids=_join([example.input_ids for example in examples]),
-            segment_ids=_join([positions >= np.repeat(second, lengths)]),
+            segment_ids=_join([positions >= np.repeat(first, lengths)]),
             position_ids=_join([positions]),
             boundaries=Boundaries(tuple(lengths), torch.from_numpy(offsets.astype(np.int32))),
-            targets=targets,
+            targets=decoder.targets if decoder else targets,
+            first_segments=tuple(first),
+            decoder=decoder and replace(decoder, targets={}),
         )
+
+    def with_causal_second_segments(self) -> "PackedBatch":
+        return replace(self, boundaries=replace(self.boundaries, prefixes=self.first_segments))
 
     def to(self, device: torch.device) -> "PackedBatch":
         def move(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,8 +102,10 @@ class PackedBatch:
             position_ids=move(self.position_ids),
             boundaries=replace(self.boundaries, offsets=move(self.boundaries.offsets)),
             targets={term: Targets(move(t.positions), move(t.labels)) for term, t in self.targets.items()},
+            first_segments=self.first_segments,
+            decoder=self.decoder and self.decoder.to(device),
         )
 
 
 def _join(arrays: Sequence[np.ndarray]) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *arrays], dtype=np.int64))
+    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *(a for a in arrays if len(a))], dtype=np.int64))

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,15 @@ import transformers
 
 from pretrain.data.tokenizer import Vocabulary
 from pretrain.errors import UserError, brief, suggest
+from pretrain.models.adapting import copy_into
 from pretrain.models.presets import PRESETS
 from pretrain.storage.text import read_text
 
 _WHAT_NAMES_A_MODEL = (
     "Give a preset, a config file, a folder, or a hub id with its owner (google-bert/bert-base-cased)."
 )
+
+_POSITIONS = "max_position_embeddings"
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +64,7 @@ class ModelSource:
         """Without a vocabulary, the config serves to check settings before a tokenizer has been learnt."""
         fields = {**self.fields, **(self._sized_for(vocabulary) if vocabulary and not self.is_trained else {})}
         plain = self._make_config(fields)
+        overrides = _with_dropout_off(overrides, plain)
         config = self._make_config(fields | {k: v for k, v in overrides.items() if self._is_field(k, v, fields, plain)})
         if vocabulary and vocabulary.size > config.vocab_size:
             raise UserError(
@@ -70,12 +75,21 @@ class ModelSource:
         return config
 
     def _sized_for(self, vocabulary: Vocabulary) -> dict[str, Any]:
-        return {
-            "vocab_size": max(vocabulary.size, self.fields.get("vocab_size") or 0),
+        size = max(vocabulary.size, self.fields.get("vocab_size") or 0)
+        fields = {
+            "vocab_size": size,
             "pad_token_id": vocabulary.pad_id,
             **dict.fromkeys(["bos_token_id", "cls_token_id"], vocabulary.cls_id),
             **dict.fromkeys(["eos_token_id", "sep_token_id"], vocabulary.sep_id),
         }
+        plain = self._make_config(self.fields)
+        if plain.is_encoder_decoder:
+            fields["decoder_start_token_id"] = vocabulary.cls_id
+            own = {"forced_eos_token_id": vocabulary.sep_id, "decoder_vocab_size": size}
+            fields |= {name: value for name, value in own.items() if hasattr(plain, name)}
+        if self.name in PRESETS and "roberta" in plain.model_type:  # whose positions start after the padding id
+            fields["max_position_embeddings"] = 512 + max(2, vocabulary.pad_id + 1)
+        return fields
 
     def _make_config(self, fields: Mapping[str, Any]) -> transformers.PreTrainedConfig:
         family = fields.get("model_type")
@@ -94,13 +108,19 @@ class ModelSource:
         changed = self._make_config({**fields, key: value}).to_dict()
         if {name: entry for name, entry in changed.items() if name != key} != plain.to_dict():
             return True  # an argument that the config turns into other fields
-        if "dropout" in key and value == 0 and hasattr(transformers.BertConfig(), key):
-            own = {name: entry for name, entry in plain.to_dict().items() if "dropout" in name and entry}
-            if not own:
-                return False  # BERT's way to turn dropout off, for a family in which it is off
         raise UserError(
             f"model.overrides: {key} is not a field of {type(plain).__name__}.", suggest(key, plain.to_dict())
         )
+
+
+def _with_dropout_off(overrides: Mapping[str, Any], plain: transformers.PreTrainedConfig) -> Mapping[str, Any]:
+    """BERT's names for turning dropout off work for every family, so that `model.name` is all that has to change."""
+    translated, rates = dict(overrides), [n for n, v in plain.to_dict().items() if "drop" in n and type(v) is float]
+    for key in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
+        if overrides.get(key) == 0 and not hasattr(plain, key):
+            del translated[key]
+            translated = {name: 0.0 for name in rates if ("att" in name) == ("att" in key)} | translated
+    return translated
 
 
 def build_model(model_class: type, config: transformers.PreTrainedConfig, seed: int) -> transformers.PreTrainedModel:
@@ -112,13 +132,18 @@ def build_model(model_class: type, config: transformers.PreTrainedConfig, seed: 
 
 
 def load_model(
-    model_class: type, config: transformers.PreTrainedConfig, name: str, seed: int
+    model_class: type,
+    config: transformers.PreTrainedConfig,
+    name: str,
+    seed: int,
+    stored: Mapping[str, Any] | None = None,
 ) -> transformers.PreTrainedModel:
+    """`stored` is the source's own config. The model may have more words and more positions than that."""
     torch.manual_seed(seed)  # for heads that the source lacks
     try:
         model, report = model_class.from_pretrained(  # type: ignore[attr-defined]
             name,
-            config=copy.deepcopy(config),
+            config=_as_stored(config, stored),
             dtype=torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
@@ -128,13 +153,14 @@ def load_model(
             f"model.name: cannot load the weights of {name}: {brief(error)}",
             "To start from random weights, name its config.json instead.",
         ) from error
-    for key, stored, wanted in sorted(report["mismatched_keys"]):
+    mismatched = sorted(report["mismatched_keys"])
+    for key, found, wanted in (entry for entry in mismatched if not entry[0].startswith("classifier.")):
         raise UserError(
-            f"{name} has {key} of shape {list(stored)}, but the config asks for {list(wanted)}.",
+            f"{name} has {key} of shape {list(found)}, but the config asks for {list(wanted)}.",
             "model.overrides cannot change the shape of loaded weights.",
         )
     prefix = f"{model.base_model_prefix}."
-    missing = sorted(report["missing_keys"])
+    missing = sorted([*report["missing_keys"], *(key for key, *_ in mismatched)])
     if lacking := [key for key in missing if key.startswith(prefix) and "pooler" not in key]:
         raise UserError(
             f"{name} lacks {len(lacking)} of the encoder's weights, such as {lacking[0]}.",
@@ -144,7 +170,31 @@ def load_model(
         log.warning("%s lacks these weights, which start at random: %s", name, ", ".join(missing))
     if unused := sorted(key for key in report["unexpected_keys"] if ".layer" in key):
         log.warning("%d weights of %s are left out, such as %s", len(unused), name, unused[0])
-    return model
+    if all(getattr(config, size, None) == getattr(model.config, size, None) for size in ("vocab_size", _POSITIONS)):
+        return model
+    grown, weights = build_model(model_class, config, seed), model.state_dict()
+    for key, tensor in grown.state_dict(keep_vars=True).items():
+        is_computed = not tensor.requires_grad and "positions" in key  # sinusoids
+        if not is_computed and not copy_into(tensor, key, weights[key], reserved_rows(grown)):
+            tensor.data[tuple(map(slice, weights[key].shape))] = weights[key]  # the old words' rows
+    return grown
+
+
+def _as_stored(
+    config: transformers.PreTrainedConfig, stored: Mapping[str, Any] | None
+) -> transformers.PreTrainedConfig:
+    fitting = copy.deepcopy(config)
+    if stored:
+        original = type(config).from_dict(copy.deepcopy(dict(stored)))
+        fitting.vocab_size = min(original.vocab_size, config.vocab_size)
+        if getattr(original, _POSITIONS, math.inf) < getattr(config, _POSITIONS, 0):
+            setattr(fitting, _POSITIONS, getattr(original, _POSITIONS))
+    return fitting
+
+
+def reserved_rows(model: transformers.PreTrainedModel) -> int:
+    """Rows at the start of the position table that stand for no position."""
+    return 2 if model.config.model_type == "bart" else first_position(model)
 
 
 def first_position(model: transformers.PreTrainedModel) -> int:
@@ -154,13 +204,12 @@ def first_position(model: transformers.PreTrainedModel) -> int:
     return 0 if padding is None else padding + 1
 
 
-def check_length(model: transformers.PreTrainedModel, max_length: int, is_trained: bool) -> None:
+def check_length(model: transformers.PreTrainedModel, max_length: int) -> None:
     positions = getattr(model.config, "max_position_embeddings", None)
     if positions and max_length > positions - first_position(model):
-        grow = "" if is_trained else ", or raise max_position_embeddings in model.overrides"
         raise UserError(
             f"data.max_length is {max_length:,}, but the model has {positions - first_position(model):,} positions.",
-            f"Lower data.max_length{grow}.",
+            "Lower data.max_length, or raise max_position_embeddings in model.overrides.",
         )
 
 

@@ -3,20 +3,24 @@
 import copy
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from pretrain.models.building import first_position
-from pretrain.storage.atomic import atomic
+
+EXTRA = "extra"
+"""The stock model's attribute that holds an objective's own modules while it trains."""
 
 
-def export_model(
+def write_model(
     folder: Path,
     model_class: type,
     config: transformers.PreTrainedConfig,
     weights: Mapping[str, torch.Tensor],
-    tokenizer: transformers.PreTrainedTokenizerBase,
+    tokenizer: Any,
 ) -> None:
     """`weights` has each tied parameter once, under its first name."""
     with torch.device("meta"):
@@ -25,11 +29,25 @@ def export_model(
     state = {name: weights[first_names.get(tensor, name)] for name, tensor in model.state_dict(keep_vars=True).items()}
     if positions := getattr(config, "max_position_embeddings", None):
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions - first_position(model))
-    with atomic(folder) as draft:
-        model.save_pretrained(draft, state_dict=state)
-        save_tokenizer(tokenizer, draft)
-        for file in draft.glob("*.safetensors"):
-            file.chmod(draft.stat().st_mode & 0o666)  # safetensors leaves its files private
+    model.save_pretrained(folder, state_dict=state)
+    save_tokenizer(tokenizer, folder)
+    for file in folder.glob("*.safetensors"):
+        _make_readable(file)
+
+
+def untrained_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Buffers and frozen parameters, which no optimizer holds. Copied before DeepSpeed rounds or divides them."""
+    return {name: t.detach().clone() for name, t in model.state_dict(keep_vars=True).items() if not t.requires_grad}
+
+
+def take_extra(weights: dict[str, torch.Tensor], module: str) -> dict[str, torch.Tensor]:
+    prefix = f"{EXTRA}.{module}."
+    return {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
+
+
+def save_weights(weights: dict[str, torch.Tensor], file: Path) -> None:
+    save_file(weights, file)
+    _make_readable(file)
 
 
 def save_tokenizer(tokenizer: transformers.PreTrainedTokenizerBase, folder: Path) -> None:
@@ -39,3 +57,7 @@ def save_tokenizer(tokenizer: transformers.PreTrainedTokenizerBase, folder: Path
         if type(error) is not Exception:
             raise
         raise OSError(str(error)) from error  # how `tokenizers` reports a full disk
+
+
+def _make_readable(file: Path) -> None:
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves its files private

@@ -15,6 +15,7 @@ from pretrain.models.attention import IMPLEMENTATION, KERNELS
 from pretrain.models.batch import Example, PackedBatch
 from pretrain.models.building import first_position
 from pretrain.models.dropout import replace_dropout
+from pretrain.models.exporting import EXTRA
 
 log = logging.getLogger(__name__)
 
@@ -28,82 +29,119 @@ class PackedModel(torch.nn.Module):
         self.kernel = kernel
         self._first_position = first_position(stock)
         self._pad_id = vocabulary.pad_id
-        self._has_segments = (
-            "token_type_ids" in inspect.signature(stock.forward).parameters
-            and getattr(stock.config, "type_vocab_size", 0) > 1
-        )
+        accepted = inspect.signature(stock.forward).parameters
+        self._has_segments = "token_type_ids" in accepted and getattr(stock.config, "type_vocab_size", 0) > 1
+        self._constants = {"return_dict": True} | ({"use_cache": False} if "use_cache" in accepted else {})
         self.is_packed = False
         replace_dropout(stock)
         self._probe(vocabulary)
 
-    def forward(self, batch: PackedBatch, positions: torch.Tensor) -> Any:
-        """The stock model's output, in which per-token logits are [1, len(positions), ...]."""
-        inputs = {"input_ids": batch.input_ids} | ({"token_type_ids": batch.segment_ids} if self._has_segments else {})
-        encoder = self.stock.base_model
+    def extra(self, name: str) -> Any:
+        return getattr(self.stock, EXTRA)[name]
+
+    def forward(self, batch: PackedBatch, positions: torch.Tensor | None) -> Any:
+        """The stock model's output, in which per-token logits are [1, len(positions), ...].
+
+        Positions count in the decoder's row, if there is one. None is for a head that reads each sequence's first
+        token. The output's `first_states()` gives those tokens' hidden states.
+        """
+        arguments, places = self._packed(batch) if self.is_packed else self._padded(batch)
+        starts = (batch.decoder or batch).boundaries.offsets[:-1]
+        last_stack = self.stock.get_decoder() if batch.decoder else self.stock.base_model
+        hidden: list[torch.Tensor] = []
+
+        def states_at(wanted: torch.Tensor) -> torch.Tensor:
+            return hidden[-1].flatten(0, 1).index_select(0, wanted if places is None else places[wanted])
+
+        def note(_module: torch.nn.Module, _inputs: Any, output: Any) -> None:
+            hidden.append(output[0])
+
+        def narrow(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+            note(module, inputs, output)
+            if positions is not None:
+                output["last_hidden_state"] = states_at(positions)[None]
+            elif self.is_packed:
+                output["last_hidden_state"] = states_at(starts)[:, None]
+
+        def pool_every_sequence(_module: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            # BERT's pooler is given the row, and ALBERT's its first token.
+            return inputs[0][0, starts, None] if inputs[0].dim() == 3 else states_at(starts)
+
         with ExitStack() as hooks:
-            if self.is_packed:
-                inputs["position_ids"] = batch.position_ids + self._first_position
-                arguments: dict[str, Any] = {name: tensor[None] for name, tensor in inputs.items()}
-                arguments |= {"packed_boundaries": batch.boundaries, "packed_kernel": KERNELS[self.kernel]}
-                if getattr(encoder, "pooler", None) is not None:
-                    starts = batch.boundaries.offsets[:-1]
-                    hooks.enter_context(encoder.pooler.register_forward_pre_hook(lambda _, x: x[0][0, starts, None]))
-            else:
-                arguments, places = self._padded(batch, inputs)
-                positions = places[positions]
+            if self.is_packed and getattr(last_stack, "pooler", None) is not None:
+                hooks.enter_context(last_stack.encoder.register_forward_hook(note))
+                hooks.enter_context(last_stack.pooler.register_forward_pre_hook(pool_every_sequence))
+            hooks.enter_context(last_stack.register_forward_hook(narrow))
+            output = self.stock(**arguments, **self._constants)
+        output.first_states = lambda: states_at(starts)
+        return output
 
-            def keep_labelled(_module: torch.nn.Module, _inputs: Any, output: Any) -> None:
-                output["last_hidden_state"] = output["last_hidden_state"].flatten(0, 1).index_select(0, positions)[None]
+    def _inputs(self, batch: PackedBatch) -> dict[str, torch.Tensor]:
+        return {"input_ids": batch.input_ids} | ({"token_type_ids": batch.segment_ids} if self._has_segments else {})
 
-            hooks.enter_context(encoder.register_forward_hook(keep_labelled))
-            return self.stock(**arguments, return_dict=True)
+    def _packed(self, batch: PackedBatch) -> tuple[dict[str, Any], None]:
+        inputs = self._inputs(batch) | {"position_ids": batch.position_ids + self._first_position}
+        attention = {"packed_boundaries": batch.boundaries, "packed_kernel": KERNELS[self.kernel]}
+        return {name: tensor[None] for name, tensor in inputs.items()} | attention, None
 
-    def _padded(self, batch: PackedBatch, inputs: dict[str, torch.Tensor]) -> tuple[dict[str, Any], torch.Tensor]:
-        """The inputs as padded rows, and each token's place in them."""
+    def _padded(self, batch: PackedBatch, prefix: str = "") -> tuple[dict[str, Any], torch.Tensor]:
+        """The inputs as padded rows, and the place in them of each token that may have a label."""
         rows, width = len(batch.boundaries.lengths), batch.boundaries.longest
         places = ((batch.position_ids == 0).cumsum(0) - 1) * width + batch.position_ids
         padded = {}
-        for name, tensor in (inputs | {"attention_mask": torch.ones_like(batch.input_ids)}).items():
+        for name, tensor in (self._inputs(batch) | {"attention_mask": torch.ones_like(batch.input_ids)}).items():
             blank = tensor.new_full((rows * width,), self._pad_id if name == "input_ids" else 0)
-            padded[name] = blank.index_copy(0, places, tensor).view(rows, width)
+            padded[prefix + name] = blank.index_copy(0, places, tensor).view(rows, width)
+        if batch.decoder:
+            decoder, places = self._padded(batch.decoder, "decoder_")
+            padded |= decoder
         return padded, places
 
     @torch.no_grad()
     def _probe(self, vocabulary: Vocabulary) -> None:
         """Pack only if that gives what each sequence gives alone: some families ignore the attention function."""
-        ordinary = np.flatnonzero(~vocabulary.is_special)
-        draws = np.random.default_rng(0)
-        longest = min(9, getattr(self.stock.config, "max_position_embeddings", 9) - self._first_position)
-        examples = [Example(draws.choice(ordinary, length)) for length in (longest, 3, 2)]
-        batch = PackedBatch.of(examples, terms=())
-        chosen_kernel, own_attention = self.kernel, self.stock.config._attn_implementation
+        config, draws = self.stock.config, np.random.default_rng(0)
+        ordinary = np.flatnonzero(~vocabulary.is_special[: getattr(config, "decoder_vocab_size", None)])
+        longest = min(9, getattr(config, "max_position_embeddings", 9) - self._first_position)
+        examples = [
+            Example(
+                draws.choice(ordinary, n), decoder_ids=draws.choice(ordinary, m) if config.is_encoder_decoder else None
+            )
+            for n, m in ((longest, 2), (3, 4), (2, 1))
+        ]
+        chosen_kernel, own_attention = self.kernel, config._attn_implementation
         self.kernel = "plain"
         self.stock.eval()
         try:
-            alone = [self.stock(input_ids=torch.from_numpy(e.input_ids)[None], return_dict=True) for e in examples]
+            alone = [self.stock(**_alone(example), **self._constants) for example in examples]
         except (RuntimeError, ValueError, IndexError) as error:
             raise UserError(f"The model does not run: {brief(error)}", "Mend the config or model.overrides.") from error
-        for self.is_packed in (True, False):
-            self.stock.config._attn_implementation = IMPLEMENTATION if self.is_packed else own_attention
-            if self._reproduces(alone, batch):
+        # Encoder-decoders take no position ids.
+        for self.is_packed in (False,) if config.is_encoder_decoder else (True, False):
+            config._attn_implementation = IMPLEMENTATION if self.is_packed else own_attention
+            if self._reproduces(alone, PackedBatch.of(examples, terms=())):
                 break
         else:
             raise UserError(
-                f"model.name: {self.stock.config.model_type} gives other results in a batch than alone.",
-                "Choose another family.",
+                f"model.name: {config.model_type} gives other results in a batch than alone.", "Choose another family."
             )
         self.kernel = chosen_kernel
         self.stock.train()
 
     def _reproduces(self, alone: list[Any], batch: PackedBatch) -> bool:
+        is_per_sequence = type(self.stock).__name__.endswith("ForSequenceClassification")
         try:
-            together = self(batch, torch.arange(len(batch.input_ids)))
-        except (RuntimeError, ValueError, IndexError, TypeError, KeyError) as error:
+            together = self(batch, None if is_per_sequence else torch.arange(len((batch.decoder or batch).input_ids)))
+        except (RuntimeError, ValueError, IndexError, TypeError, KeyError, AttributeError) as error:
             log.debug("The probe failed: %s", brief(error))
             return False
         for name in (name for name in together if name.endswith("logits")):
-            expected = torch.cat([output[name].flatten(0, -2) for output in alone])
-            found = together[name].flatten(0, -2)
+            expected, found = torch.cat([output[name].flatten() for output in alone]), together[name].flatten()
             if found.shape != expected.shape or not (found - expected).norm() <= 1e-4 * expected.norm():
                 return False
         return True
+
+
+def _alone(example: Example) -> dict[str, torch.Tensor]:
+    sides = {"input_ids": example.input_ids, "decoder_input_ids": example.decoder_ids}
+    return {name: torch.from_numpy(ids)[None] for name, ids in sides.items() if ids is not None}

@@ -7,104 +7,101 @@ are 1.
 """
 
 import random
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-import torch
 import transformers
 
 from pretrain.data.corpus import Corpus, Span
 from pretrain.data.cuts import SentenceChunks, fill
 from pretrain.data.order import derive_seed
-from pretrain.errors import UserError
-from pretrain.models.batch import Example, PackedBatch, Targets
+from pretrain.models.batch import Example, PackedBatch
 from pretrain.models.packed import PackedModel
-from pretrain.objectives.base import Examples, Objective
-from pretrain.objectives.masking import Masker
+from pretrain.objectives.base import Objective, Prediction, per_sequence, sequence_label, unfit_model
+from pretrain.objectives.texts import Text, Texts, text_of
 from pretrain.storage.cache import Cache
 
 _DEFAULT_SHORT_SHARE = 0.1
 
 
 class NextSentence(Objective):
-    terms = ("mlm", "nsp")
-    needs_sentences = True
+    terms: ClassVar[tuple[str, ...]] = ("mlm", "nsp")
     shortest = 5
+    needs_sentences = True
+    needs_mask_token = True
+    length_change = 0
 
     @classmethod
     def model_class(cls, config: transformers.PreTrainedConfig) -> type:
-        has_head = type(config) in transformers.MODEL_FOR_NEXT_SENTENCE_PREDICTION_MAPPING
+        has_head = (
+            config.model_type == "albert" or type(config) in transformers.MODEL_FOR_NEXT_SENTENCE_PREDICTION_MAPPING
+        )
         if not has_head or config.type_vocab_size < 2 or getattr(config, "is_decoder", False):
-            raise UserError(
-                f"objective.name: bert needs an encoder with a next-sentence head and two segments, which this "
-                f"{config.model_type} is not.",
-                "Use objective.name: mlm, or a BERT model.",
-            )
+            raise unfit_model(config, "an encoder with a next-sentence head and two segments", "bert-base")
         return transformers.MODEL_FOR_PRETRAINING_MAPPING[type(config)]
 
-    def examples(self, corpus: Corpus, seed: int, cache: Cache) -> Examples:
-        return _Pairs(self, corpus, seed, cache)
+    def texts(self, corpus: Corpus, seed: int, cache: Cache) -> Texts:
+        return Pairs(self, corpus, seed, cache)
 
-    def predict(self, model: PackedModel, batch: PackedBatch) -> dict[str, torch.Tensor]:
-        output = model(batch, batch.targets["mlm"].positions)
-        # Every sequence has a label, but for a filler, which is alone in its micro-batch.
-        pairs = output.seq_relationship_logits[: len(batch.targets["nsp"].labels)]
-        return {"mlm": output.prediction_logits.squeeze(0), "nsp": pairs}
+    def corrupt(self, text: Text, draws: np.random.Generator) -> Example:
+        input_ids, masked = self.mask(text, draws)
+        return Example(input_ids, {"mlm": masked, self.terms[1]: sequence_label(text.label)}, text.second_segment)
+
+    def predict(self, model: PackedModel, batch: PackedBatch) -> Mapping[str, Prediction]:
+        output, term = model(batch, batch.targets["mlm"].positions), self.terms[1]
+        pairs = output["sop_logits" if "sop_logits" in output else "seq_relationship_logits"]
+        return {"mlm": output.prediction_logits.squeeze(0), term: per_sequence(pairs, batch.targets[term])}
 
 
-class _Pair(NamedTuple):
+class Pair(NamedTuple):
     a: Span
     b: Span
-    is_random: bool
+    label: int
 
 
-class _Pairs:
+class Pairs:
     def __init__(self, objective: Objective, corpus: Corpus, seed: int, cache: Cache) -> None:
-        self._corpus, self._seed, self._vocabulary = corpus, seed, objective.vocabulary
-        self._mask = Masker(objective.config, objective.vocabulary)
+        self._corpus, self.seed, self._vocabulary = corpus, seed, objective.vocabulary
         self._width = objective.max_length - 3
         short_share = objective.config.short_seq_prob
         short_share = _DEFAULT_SHORT_SHARE if short_share is None else short_share
-        self._chunks = SentenceChunks(corpus, self._width, short_share, cache)
-        self.tokens_per_epoch: float = (corpus.num_tokens / len(self._chunks) + 3) * len(self)
+        self.chunks = SentenceChunks(corpus, self._width, short_share, cache)
+        self.tokens_per_epoch: float = (corpus.num_tokens / len(self.chunks) + 3) * len(self)
 
     def __len__(self) -> int:
-        return len(self._chunks) + len(self._chunks) // 3
+        return len(self.chunks) + len(self.chunks) // 3
 
     def length(self, index: int, epoch: int) -> int:
-        a, b, _ = self._pair(index, epoch)
-        return a[1] - a[0] + b[1] - b[0] + 3
+        a, b, _ = self.pair(index, epoch)
+        return a[1] - a[0] + b[1] - b[0] + 2 + self._vocabulary.has_start
 
-    def build(self, index: int, epoch: int) -> Example:
-        a, b, is_random = self._pair(index, epoch)
-        cls, sep = [self._vocabulary.cls_id], [self._vocabulary.sep_id]
-        input_ids = np.concatenate([cls, self._corpus.tokens(*a), sep, self._corpus.tokens(*b), sep], dtype=np.int64)
-        corrupted, masked = self._mask(input_ids, self._seed, index, epoch)
-        targets = {"mlm": masked, "nsp": Targets(np.array([0]), np.array([int(is_random)]))}
-        return Example(corrupted, targets, second_segment=a[1] - a[0] + 2)
+    def get(self, index: int, epoch: int) -> Text:
+        a, b, label = self.pair(index, epoch)
+        return text_of(self._corpus, self._vocabulary, [a, b], label)
 
-    def _pair(self, index: int, epoch: int) -> _Pair:
+    def pair(self, index: int, epoch: int) -> Pair:
         group, slot = divmod(index, 4)
-        is_whole_group = 3 * group + 3 <= len(self._chunks)
-        halved = derive_seed("halved", self._seed, epoch, group) % 3 if is_whole_group else None
+        is_whole_group = 3 * group + 3 <= len(self.chunks)
+        halved = derive_seed("halved", self.seed, epoch, group) % 3 if is_whole_group else None
         chunk = 3 * group + (slot if slot < 3 or halved is None else halved)
-        begin, end = self._chunks[chunk]
-        cut = self._cut(begin, end, derive_seed("cut", self._seed, epoch, chunk))
-        if cut is None:
+        begin, end = self.chunks[chunk]
+        if (cut := self.cut(chunk, epoch)) is None:
             a = begin, end
         elif slot == 3:
             a = cut, end
         elif slot == halved:
             a = begin, cut
         else:
-            return _Pair((begin, cut), (cut, end), is_random=False)
-        draws = random.Random(derive_seed("random", self._seed, epoch, index))
-        return _Pair(a, self._random_b(a, max(1, end - begin - (a[1] - a[0])), draws), is_random=True)
+            return Pair((begin, cut), (cut, end), 0)
+        draws = random.Random(derive_seed("random", self.seed, epoch, index))
+        return Pair(a, self._random_b(a, max(1, end - begin - (a[1] - a[0])), draws), 1)
 
-    def _cut(self, begin: int, end: int, draw: int) -> int | None:
+    def cut(self, chunk: int, epoch: int) -> int | None:
         """At a sentence boundary, or inside a lone sentence, which would otherwise give its label away."""
+        begin, end = self.chunks[chunk]
         cuts = self._corpus.sentence_breaks(begin, end) or range(begin + 1, end)
-        return cuts[draw % len(cuts)] if cuts else None
+        return cuts[derive_seed("cut", self.seed, epoch, chunk) % len(cuts)] if cuts else None
 
     def _random_b(self, a: Span, goal: int, draws: random.Random) -> Span:
         """Whole sentences, as far as they fit, from a uniform place in another document."""

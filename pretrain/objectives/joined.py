@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from pretrain.models.batch import Example
-from pretrain.objectives.base import Examples
+from pretrain.objectives.examples import Examples
 
 
 class JoinedExamples:

@@ -1,29 +1,63 @@
 """Choosing the tokens to predict, and hiding them."""
 
+from contextvars import ContextVar
+
 import numpy as np
 
 from pretrain.config import ObjectiveConfig
-from pretrain.data.order import derive_seed
 from pretrain.data.tokenizer import Vocabulary
 from pretrain.models.batch import Targets
+from pretrain.objectives.texts import Text
+from pretrain.objectives.words import WordFinder
+
+scheduled_rate: ContextVar[float | None] = ContextVar("scheduled_rate", default=None)
+"""The rate of the step that this thread is building. Evaluation, in another thread, keeps `mask_rate`."""
 
 
 class Masker:
-    def __init__(self, config: ObjectiveConfig, vocabulary: Vocabulary) -> None:
-        self._config = config
-        self._vocabulary = vocabulary
+    def __init__(self, config: ObjectiveConfig, vocabulary: Vocabulary, unit: str) -> None:
+        self._config, self._vocabulary, self._unit = config, vocabulary, unit
         self._ordinary_ids = np.flatnonzero(~vocabulary.is_special)
+        self._find_words = WordFinder(vocabulary, config.segmenter) if unit == "word" else None
+        chances = (1 - config.span_prob) ** np.arange(config.longest_span)
+        self._span_chances = chances / chances.sum()
 
-    def __call__(self, input_ids: np.ndarray, *keys: int) -> tuple[np.ndarray, Targets[np.ndarray]]:
-        """The corrupted ids, and the original ones where they are to be predicted. The keys decide the draws."""
-        draws = np.random.default_rng(derive_seed("mask", *keys))
-        candidates = np.flatnonzero(~self._vocabulary.is_special[input_ids])
-        budget = max(1, round(self._config.mask_rate * len(input_ids))) if self._config.mask_rate else 0
-        positions = np.sort(candidates[draws.random(len(candidates)).argsort()[:budget]])
+    def __call__(self, text: Text, draws: np.random.Generator) -> tuple[np.ndarray, Targets[np.ndarray]]:
+        """The corrupted ids, and the original ones where they are to be predicted."""
+        config = self._config
+        positions, groups = self.choose(text, draws)
         rolls, picks = draws.random((2, len(positions)))
-        labels = input_ids[positions]
+        if self._unit == "span":
+            rolls = rolls[groups.searchsorted(groups)]  # one for each span
+        labels = text.ids[positions]
         random_ids = self._ordinary_ids[(picks * len(self._ordinary_ids)).astype(np.int64)]
-        shown = np.where(rolls < self._config.mask_share + self._config.random_share, random_ids, labels)
-        corrupted = input_ids.copy()
-        corrupted[positions] = np.where(rolls < self._config.mask_share, self._vocabulary.mask_id, shown)
+        shown = np.where(rolls < config.mask_share + config.random_share, random_ids, labels)
+        corrupted = text.ids.copy()
+        corrupted[positions] = np.where(rolls < config.mask_share, self._vocabulary.mask_id or 0, shown)
         return corrupted, Targets(positions, labels)
+
+    def choose(self, text: Text, draws: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Positions that ascend, and the number of the word or span that each belongs to."""
+        rate = self._config.mask_rate if (scheduled := scheduled_rate.get()) is None else scheduled
+        budget = min(max(1, round(rate * len(text.ids))), self._config.max_predictions or len(text.ids)) if rate else 0
+        candidates = np.flatnonzero(~self._vocabulary.is_special[text.ids])
+        if self._unit == "token":
+            positions = np.sort(candidates[draws.random(len(candidates)).argsort()[:budget]])
+            return positions, positions
+        starts = self._group_starts(text, draws)[candidates] | (np.diff(candidates, prepend=-2) > 1)
+        groups = starts.cumsum() - 1
+        sizes = np.bincount(groups)
+        taken = np.zeros(len(sizes), np.int64)
+        for group in draws.permutation(len(sizes)).tolist():
+            # A word that would overshoot is passed over. Spans would all come out short that way, so the last is cut.
+            taken[group] = sizes[group] if sizes[group] <= budget else budget * (self._unit == "span")
+            if not (budget := budget - taken[group]):
+                break
+        is_chosen = np.arange(len(groups)) - groups.searchsorted(groups) < taken[groups]
+        return candidates[is_chosen], groups[is_chosen]
+
+    def _group_starts(self, text: Text, draws: np.random.Generator) -> np.ndarray:
+        if self._find_words:
+            return self._find_words(text.ids) if text.word_starts is None else text.word_starts
+        edges = 1 + (1 + draws.choice(len(self._span_chances), len(text.ids), p=self._span_chances)).cumsum()
+        return np.isin(np.arange(len(text.ids)), edges)

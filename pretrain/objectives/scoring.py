@@ -18,7 +18,8 @@ class Scorer(torch.nn.Module):
         predictions = self.objective.predict(self.model, batch)
         losses, correct = [], []
         for term in self.objective.terms:
-            logits, labels = predictions[term], batch.targets[term].labels
+            predicted = predictions[term]
+            logits, labels = predicted if isinstance(predicted, tuple) else (predicted, batch.targets[term].labels)
             losses.append(self.objective.summed_loss(term, logits, labels))
             correct.append((logits.argmax(-1) == labels).sum() if count_correct else labels.new_zeros(()))
         return torch.stack(losses), torch.stack(correct)

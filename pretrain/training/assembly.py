@@ -31,7 +31,7 @@ def assemble(
     timetable = setup.timetable
     model, objective, examples = setup.model, setup.inputs.objective, setup.data.train_examples
     micro_tokens = experiment.batch.micro_tokens or fitting_tokens(
-        model, settings, ranks, experiment.data.max_length, experiment.objective.mask_rate
+        model, settings, ranks, experiment.data.max_length, objective.label_share
     )
     division = Division(ranks, objective, micro_tokens, settings.accumulation, model.is_packed)
     steps = timetable.expected_steps(experiment.batch, setup.data.mean_length)

@@ -12,7 +12,8 @@ from pretrain.data.mixing import Mixture, Order
 from pretrain.distributed import Ranks
 from pretrain.durations import Progress
 from pretrain.models.batch import PackedBatch
-from pretrain.objectives.base import Examples, Objective
+from pretrain.objectives.base import Objective
+from pretrain.objectives.examples import Examples
 from pretrain.training.timetable import Timetable
 
 _EVAL_EXAMPLES_PER_RANK = 1024
@@ -116,8 +117,9 @@ class StepBatches:
         self._thread.shutdown()
 
     def _make(self, done: Progress) -> StepBatch:
-        picks = self._pick(done)
-        micro_batches = self._division.own_share(self._examples, picks)
+        with self._division.objective.at(self._timetable.length.fraction(done)):
+            picks = self._pick(done)
+            micro_batches = self._division.own_share(self._examples, picks)
         counts = [sum(len(b.targets[term].labels) for b in micro_batches) for term in self._division.objective.terms]
         tokens = done.tokens + sum(pick.length for pick in picks)
         after = replace(done, steps=done.steps + 1, examples=done.examples + len(picks), tokens=tokens)

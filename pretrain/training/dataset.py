@@ -7,13 +7,15 @@ from pretrain.config import Experiment
 from pretrain.data.corpus import Corpus
 from pretrain.data.gathering import Source
 from pretrain.data.holdout import hold_out
+from pretrain.data.labels import find_classes
 from pretrain.data.mixing import Mixture, Order
 from pretrain.data.order import Stream, derive_seed
-from pretrain.data.store import SENTENCE_ENDS
+from pretrain.data.store import SENTENCE_ENDS, TARGET
 from pretrain.errors import UserError
-from pretrain.objectives.base import Examples, Objective
+from pretrain.objectives.base import Objective
+from pretrain.objectives.examples import CorruptedTexts, Examples
 from pretrain.objectives.joined import JoinedExamples
-from pretrain.objectives.stored import StoredExamples
+from pretrain.objectives.stored import StoredTexts
 from pretrain.storage.cache import Cache
 
 # Held-out masks do not follow the run's seed, so that the losses of different runs compare.
@@ -39,14 +41,18 @@ def build_data(
 ) -> Data:
     def examples(corpus: Corpus, seed: int) -> Examples:
         if corpus.is_ready_made:
-            return StoredExamples(objective, corpus, seed)
+            return CorruptedTexts(objective, objective.stored_texts(StoredTexts(objective, corpus)), seed)
+        if objective.needs_column and any(TARGET not in shard.layout for shard in corpus.shards):
+            raise objective.refusal(f"a {objective.needs_column} for each text", "Prepare a table with this objective.")
         if objective.needs_sentences and any(SENTENCE_ENDS not in shard.layout for shard in corpus.shards):
             raise UserError(
                 f"objective.name: {objective.config.name} needs sentences, which the prepared store does not mark.",
                 "Prepare the text again with this objective.",
             )
-        return objective.examples(corpus, seed, cache)
+        return CorruptedTexts(objective, objective.texts(corpus, seed, cache), seed)
 
+    if objective.needs_column == "label":
+        objective.classes = find_classes([shard for one in [*sources, *evaluation] for shard in one.shards], cache)
     train, held_out = [], [source.corpus for source in evaluation]
     streams, by_source = [], []
     for number, source in enumerate(sources):

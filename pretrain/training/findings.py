@@ -66,8 +66,11 @@ def _histogram(counts: np.ndarray) -> Iterator[str]:
 
 def _shown(example: Example, tokenizer: transformers.PreTrainedTokenizerBase) -> str:
     pieces = list(map(str, tokenizer.convert_ids_to_tokens(example.input_ids.tolist())))
-    for position, label in zip(*example.targets["mlm"], strict=True):
+    targets = example.targets
+    for position, label in zip(*targets.get("mlm", ((), ())), strict=True):
         pieces[position] = f"{{{pieces[position]} -> {tokenizer.convert_ids_to_tokens(int(label))}}}"
     rest = " ..." if len(pieces) > _EXAMPLE_TOKENS else ""
-    labels = "".join(f"  ({term}: {one.labels[0]})" for term, one in example.targets.items() if term != "mlm")
+    labels = "".join(f"  ({term}: {targets[term].labels[0]})" for term in ("nsp", "sop", "cls") if term in targets)
+    if example.decoder_ids is not None:
+        labels = f"  (and a target of {len(example.decoder_ids)} tokens)"
     return f"  {printable(' '.join(pieces[:_EXAMPLE_TOKENS]))}{rest}{labels}"

@@ -10,20 +10,21 @@ from pretrain.training.inputs import Data, Inputs
 
 # Config fields that may change, since the weights keep their meaning.
 _FREE_FIELDS = (
-    "dropout",
     "initializer",
     "transformers_version",
     "architectures",
     "dtype",
     "_name_or_path",
     "use_cache",
+    "drop",
+    "label",  # the classes are compared with the data
 )
 
 _FIXED = {
-    "weights": ("model", "tokenizer"),
-    "optimizer": ("model", "tokenizer", "optimizer"),
-    "everything": ("model", "tokenizer", "optimizer", "stream", "data"),
-    "resume": ("model", "tokenizer", "optimizer", "stream", "data", "learning"),
+    "weights": ("model", "heads", "tokenizer"),
+    "optimizer": ("model", "heads", "tokenizer", "optimizer"),
+    "everything": ("model", "heads", "tokenizer", "optimizer", "stream", "data"),
+    "resume": ("model", "heads", "tokenizer", "optimizer", "stream", "data", "learning"),
 }
 
 
@@ -32,6 +33,7 @@ def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[
     config = json.loads(inputs.config.to_json_string(use_diff=False))
     identity = {
         "model": {f"the model's {k}": v for k, v in config.items() if not any(free in k for free in _FREE_FIELDS)},
+        "heads": {"objective.disentangled": experiment.objective.disentangled},
         "tokenizer": {
             "the tokenizer's size": inputs.vocabulary.size,
             "the tokenizer's fingerprint": inputs.vocabulary.fingerprint,
@@ -39,6 +41,7 @@ def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[
         "learning": {
             "tokenizer.vocab_size": experiment.tokenizer.vocab_size,
             "tokenizer.kind": experiment.tokenizer.kind,
+            "tokenizer.learn_words": experiment.tokenizer.learn_words,
             "tokenizer.lowercase": experiment.tokenizer.lowercase,
         },
         "optimizer": {"optimizer.name": experiment.optimizer.name, "objective.name": experiment.objective.name},
@@ -56,6 +59,8 @@ def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[
             "the number of tokens in data.train": data.whole.num_tokens,
             "the fingerprint of data.train": data.whole.fingerprint,
             "the number of tokens held out of data.train": data.whole.num_tokens - data.train.num_tokens,
+            **{f"the fingerprint of its column {name}": value for name, value in data.whole.other_fingerprints.items()},
+            "the number of classes": len(inputs.objective.classes),
             "the number of examples in an epoch": len(data.train_examples),
             "the number of documents by source and epoch": [
                 [sum(shard.records for shard in shards) for shards in source.epochs] for source in data.sources
@@ -66,6 +71,14 @@ def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[
 
 def check_identity(stored: dict[str, Any], now: dict[str, Any], purpose: str, origin: object) -> None:
     """`purpose` is "resume", or a value of `start.restore`."""
+    if purpose == "weights":  # a second stage may take longer rows
+        now = now | {
+            "model": {
+                k: v
+                for k, v in now["model"].items()
+                if "positions" not in k and "max_position" not in k and "rope" not in k
+            }
+        }
     differences = list(_differences(stored, now, _FIXED[purpose]))
     if not differences:
         return
@@ -73,7 +86,7 @@ def check_identity(stored: dict[str, Any], now: dict[str, Any], purpose: str, or
         "resume": "Undo that, or choose another output. There, start.checkpoint can take over this run's weights.",
         "everything": "Undo that, or set start.restore: optimizer or weights.",
         "optimizer": "Undo that, or set start.restore: weights.",
-        "weights": "Leave model.name and tokenizer.name out, to use the checkpoint's own.",
+        "weights": "Leave model.name, model.overrides and tokenizer.name out, to use the checkpoint's own.",
     }
     raise UserError("\n".join([f"The experiment does not fit {origin}:", *differences[:6]]), remedies[purpose])
 
@@ -82,5 +95,5 @@ def _differences(stored: dict[str, Any], now: dict[str, Any], sections: tuple[st
     for section in sections:
         for name, value in now.get(section, {}).items():
             # A newer transformers may add config fields.
-            if (before := stored[section].get(name, value)) != value:
+            if (before := stored.get(section, {}).get(name, value)) != value:
                 yield f"  {name} was {before} and is now {value}"

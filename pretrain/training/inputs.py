@@ -10,12 +10,13 @@ import transformers
 from pretrain.config import Experiment
 from pretrain.data.files import DataFile
 from pretrain.data.gathering import Source, gather, is_store
-from pretrain.data.learning import learn_tokenizer
+from pretrain.data.growing import grow
+from pretrain.data.learning import learn_tokenizer, sample_text
 from pretrain.data.readers.base import ReadOptions
 from pretrain.data.readers.examples import Conventions
 from pretrain.data.sharding import Sharder, ShowProgress
 from pretrain.data.sources import as_list, find_files
-from pretrain.data.tokenizer import Vocabulary, load_tokenizer
+from pretrain.data.tokenizer import SENTINEL, Vocabulary, load_tokenizer
 from pretrain.data.tokenizing import TextEncoder
 from pretrain.errors import UserError, redact
 from pretrain.models.building import ModelSource, build_model, check_length
@@ -23,9 +24,12 @@ from pretrain.objectives import find_objective
 from pretrain.objectives.base import Objective
 from pretrain.storage.cache import Cache
 from pretrain.storage.remote import stage
-from pretrain.storage.text import printable
+from pretrain.storage.text import printable, read_text
 from pretrain.training.dataset import Data as Data
 from pretrain.training.dataset import build_data
+
+_SENTINELS = 100
+_GROWTH_SAMPLE_CHARACTERS = 20_000_000
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +42,13 @@ class Inputs:
         self._experiment = experiment
         data = experiment.data
         self._cache = Cache(data.cache)
-        self._options = ReadOptions.of(data)
+        objective_class = find_objective(experiment.objective.name)
+        self._options = ReadOptions.of(data, objective_class.needs_column)
         entries = as_list(data.train)
         groups = [[entry] for entry in entries] if entries and (data.weights or data.temperature) else [entries]
         self._sources = [(", ".join(group), find_files(group, "data.train", self._cache.folder)) for group in groups]
         self._train_files = list(dict.fromkeys(file for _, files in self._sources for file in files))
         self._eval_files = find_files(data.eval, "data.eval", self._cache.folder) if data.eval else []
-        objective_class = find_objective(experiment.objective.name)
         if data.max_length < objective_class.shortest:
             raise UserError(
                 f"data.max_length is {data.max_length}.", f"It must be at least {objective_class.shortest}."
@@ -53,21 +57,33 @@ class Inputs:
         unsized = self.source.config(experiment.model.overrides, None)
         self.model_class = objective_class.model_class(unsized)
         with torch.device("meta"):
-            check_length(build_model(self.model_class, unsized, seed=0), data.max_length, self.source.is_trained)
-        self.tokenizer, self.tokenizer_origin = self._find_tokenizer(earlier)
-        self._target_tokenizer = self._find_target_tokenizer()
-        self.vocabulary = Vocabulary.of(self.tokenizer)
-        self.config = self.source.config(experiment.model.overrides, self.vocabulary)
-        self.objective: Objective = objective_class(experiment.objective, self.vocabulary, data.max_length)
-        if experiment.tokenizer.name and self.source.is_trained:
+            check_length(build_model(self.model_class, unsized, seed=0), data.max_length)
+        self.tokenizer, self.tokenizer_origin = self._find_tokenizer(earlier, objective_class.needs_sentinels)
+        self.config = self.source.config(experiment.model.overrides, Vocabulary.of(self.tokenizer))
+        if experiment.tokenizer.name and self.source.is_trained and not earlier:
             self._warn_of_foreign_tokenizer()
+        self.former_pieces: dict[int, list[int]] = {}
+        """For each word that was added to the tokenizer."""
+        if self.adds_words and not earlier:
+            self._add_words()
+        self.target_tokenizer = self._find_target_tokenizer(objective_class.needs_column)
+        self.vocabulary = Vocabulary.of(self.tokenizer)
+        self.objective: Objective = objective_class(experiment.objective, self.vocabulary, data.max_length)
+        if self.target_tokenizer:
+            self.objective.target_vocabulary = Vocabulary.of(self.target_tokenizer)
+        self.objective.configure(self.config)
+
+    @property
+    def adds_words(self) -> bool:
+        return bool(self._experiment.tokenizer.add_words or self._experiment.tokenizer.learn_words)
 
     def read_data(self, rank: int = 0, num_ranks: int = 1, show_progress: ShowProgress | None = None) -> Data:
         """Ranks that share the cache divide the work. They do not communicate."""
         experiment, objective = self._experiment, self.objective
-        encoder = TextEncoder(self.tokenizer, objective.needs_sentences, self._target_tokenizer)
+        has_labels, has_words = objective.needs_column == "label", bool(self._options.words_column)
+        encoder = TextEncoder(self.tokenizer, objective.needs_sentences, self.target_tokenizer, has_labels, has_words)
         pieces, unknown_id = self.tokenizer.get_vocab(), self.tokenizer.unk_token_id
-        conventions = Conventions(self.vocabulary, pieces, unknown_id, experiment.objective.name)
+        conventions = Conventions(self.vocabulary, pieces, unknown_id, experiment.objective.name, encoder.target_size)
         sharder = Sharder(encoder, conventions, self._options, self._cache, show_progress)
         files = [file for file in dict.fromkeys(self._train_files + self._eval_files) if not is_store(file)]
         made = dict(zip(files, sharder.shards(files, rank, num_ranks), strict=True))
@@ -80,11 +96,15 @@ class Inputs:
         held_out = {file.address for file in self._eval_files}
         if held_out and (shared := [file for file in self._train_files if file.address in held_out]):
             log.warning("%s is in both data.train and data.eval, so the held-out loss will flatter", shared[0])
-        return build_data(experiment, objective, sources, evaluation, self._cache)
+        data = build_data(experiment, objective, sources, evaluation, self._cache)
+        objective.configure(self.config)  # now that the classes are known
+        return data
 
-    def _find_tokenizer(self, earlier: Path | None) -> tuple[transformers.PreTrainedTokenizerBase, str]:
+    def _find_tokenizer(
+        self, earlier: Path | None, needs_sentinels: bool
+    ) -> tuple[transformers.PreTrainedTokenizerBase, str]:
         config = self._experiment.tokenizer
-        if config.name:
+        if config.name and not (earlier and self.adds_words):
             name = stage(config.name, "tokenizer.name", self._cache)
             return load_tokenizer(name, config.lowercase, config.kind), redact(config.name)
         if earlier:
@@ -93,12 +113,28 @@ class Inputs:
             return load_tokenizer(self.source.name, config.lowercase, config.kind), "the model's own"
         if store := next(filter(is_store, self._train_files), None):
             return load_tokenizer(str(store.local_folder(self._cache) / "tokenizer")), "the prepared store's"
-        return learn_tokenizer(self._train_files, self._options, config, self._cache), "learnt from data.train"
+        learnt = learn_tokenizer(self._train_files, self._options, config, self._cache)
+        if needs_sentinels:
+            learnt.add_tokens([SENTINEL.format(number) for number in range(_SENTINELS)], special_tokens=True)
+        return learnt, "learnt from data.train"
 
-    def _find_target_tokenizer(self) -> transformers.PreTrainedTokenizerBase | None:
-        if self._options.target_column is None:
+    def _add_words(self) -> None:
+        config = self._experiment.tokenizer
+        listed = []
+        if config.add_words:
+            path = Path(stage(config.add_words, "tokenizer.add_words", self._cache)).expanduser()
+            listed = [line for line in map(str.strip, read_text(path).split("\n")) if line]
+        sample = list(sample_text(self._train_files, self._options, _GROWTH_SAMPLE_CHARACTERS, self._cache))
+        growth = grow(self.tokenizer, listed, config.learn_words, sample)
+        self.tokenizer, self.former_pieces = growth.tokenizer, growth.former_pieces
+        self.tokenizer_origin += f", with {len(self.former_pieces):,} new words"
+        self.config.vocab_size = max(self.config.vocab_size, *(new_id + 1 for new_id in self.former_pieces), 0)
+
+    def _find_target_tokenizer(self, needed: str | None) -> transformers.PreTrainedTokenizerBase | None:
+        if not self._options.has_targets:
             return None
-        log.warning("data.target_column is stored, but %s does not train on it", self._experiment.objective.name)
+        if not needed:
+            log.warning("data.target_column is stored, but %s does not train on it", self._experiment.objective.name)
         name, key = self._experiment.tokenizer.target, "tokenizer.target"
         return load_tokenizer(stage(name, key, self._cache), key=key) if name else self.tokenizer
 

@@ -1,6 +1,7 @@
 """Where a run's first weights come from: its own checkpoint, another run's, a trained model, or chance."""
 
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from pretrain.config import Experiment
 from pretrain.distributed import Ranks
 from pretrain.engine.state import WEIGHT
 from pretrain.errors import UserError
-from pretrain.models.building import build_model, load_model
+from pretrain.models.adapting import add_words, copy_into, deep_init
+from pretrain.models.building import build_model, load_model, reserved_rows
+from pretrain.models.exporting import EXTRA
 from pretrain.models.presets import PRESETS
 from pretrain.objectives import find_objective
 from pretrain.storage.cache import Cache
@@ -57,33 +60,46 @@ class Origin:
         is_described = is_recipe(name) if name else not experiment.start.checkpoint
         return cls(_local_name(experiment, ranks) if is_described else str(folder), "resume", folder, state, checkpoint)
 
-    def make_model(self, inputs: Inputs, seed: int) -> tuple[transformers.PreTrainedModel, str]:
-        """The model, and in words where its weights are from."""
-        if self.checkpoint:
+    def make_model(self, inputs: Inputs, experiment: Experiment) -> tuple[transformers.PreTrainedModel, str]:
+        """The model with the objective's own modules, and in words where its weights are from."""
+        source, seed = inputs.source, experiment.seed
+        is_loaded = source.is_trained and not self.state
+        if inputs.adds_words and self.state and self.purpose != "resume":
+            raise UserError("Words cannot be added to a checkpoint.", "Start from the run's model/, in model.name.")
+        if is_loaded:
+            model = load_model(inputs.model_class, inputs.config, source.name, seed, source.fields)
+            add_words(model, inputs.former_pieces)
+        else:
             model = build_model(inputs.model_class, inputs.config, seed)
+            if experiment.model.deep_init:
+                deep_init(model)
+        if extra := inputs.objective.extra_modules(model, source.name if is_loaded else None):
+            setattr(model, EXTRA, torch.nn.ModuleDict(extra))
+        if self.checkpoint:
             self._fit_weights(model, self.checkpoint)
             return model, f"weights from {self.checkpoint.name}"
-        if inputs.source.is_trained:
-            return load_model(inputs.model_class, inputs.config, inputs.source.name, seed), "loaded weights"
-        return build_model(inputs.model_class, inputs.config, seed), "random weights"
+        return model, "loaded weights" if is_loaded else "random weights"
 
-    @torch.no_grad()
     def _fit_weights(self, model: transformers.PreTrainedModel, checkpoint: Checkpoint) -> None:
         """Check the shapes. Copy the values too, unless the engine will read just its own slices of them."""
         fresh = []
-        for name, parameter in model.named_parameters():
-            stored = checkpoint.shapes.get(f"{WEIGHT}/{name}")
-            if stored is None and self.purpose == "weights":
+        for name, parameter in (entry for entry in model.named_parameters() if entry[1].requires_grad):
+            key = f"{WEIGHT}/{name}"
+            shape = checkpoint.shapes.get(key)
+            fits = shape == parameter.shape
+            if shape and (self.purpose == "weights" or (fits and self.purpose == "optimizer")):
+                stored = checkpoint.read(key, 0, math.prod(shape)).view(shape)
+                fits = copy_into(parameter, name, stored, reserved_rows(model))
+            if not fits and self.purpose == "weights" and (shape is None or "classifier." in name):
                 fresh.append(name)
-            elif stored != parameter.shape:
+            elif not fits:
                 raise UserError(
-                    f"{name} has shape {list(parameter.shape)}, but {stored and list(stored)} in {checkpoint.name}.",
+                    f"{name} has shape {list(parameter.shape)}, but {shape and list(shape)} in {checkpoint.name}.",
                     "Use the checkpoint's model and objective.",
                 )
-            elif self.purpose in ("weights", "optimizer"):
-                parameter.view(-1).copy_(checkpoint.read(f"{WEIGHT}/{name}", 0, parameter.numel()))
         if fresh:
-            log.warning("%s lacks these weights, which start at random: %s", checkpoint.name, ", ".join(fresh))
+            shown = ", ".join(fresh[:8]) + ", and more" * (len(fresh) > 8)
+            log.warning("%s lacks these weights, which start at random: %s", checkpoint.name, shown)
 
 
 def is_recipe(model_name: str) -> bool:

@@ -76,6 +76,8 @@ def _with_absolute_paths(experiment: Experiment) -> Experiment:
         (resolved, "deepspeed"),
         (resolved.model, "name"),
         (resolved.tokenizer, "name"),
+        (resolved.tokenizer, "target"),
+        (resolved.tokenizer, "add_words"),
         (resolved.data, "cache"),
         (resolved.start, "checkpoint"),
     ]:

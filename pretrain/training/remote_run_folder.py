@@ -94,9 +94,10 @@ class RemoteRunFolder(RunFolder):
         with self._uploading:
             self._upload_records()
             if with_model:
-                files = list(self.model.iterdir())
-                self._remote.upload(files, self.model.name)
-                fresh = {f"{self.model.name}/{file.name}" for file in files}
+                files = {file: file.relative_to(self.path) for file in self.model.rglob("*") if file.is_file()}
+                for below in {name.parent for name in files.values()}:
+                    self._remote.upload([file for file in files if files[file].parent == below], below.as_posix())
+                fresh = {name.as_posix() for name in files.values()}
                 self._remote.remove(set(self._remote.names(self.model.name)) - fresh)
             self._remote.write(MARKER, (self.path / MARKER).read_bytes())
 

@@ -17,7 +17,8 @@ from pretrain.distributed.watchdog import watched
 from pretrain.engine.memory import explained_exhaustion, keep_freed_memory
 from pretrain.errors import PretrainError, UserError
 from pretrain.experiment_files import checked_copy
-from pretrain.models.exporting import export_model
+from pretrain.models.exporting import save_tokenizer, write_model
+from pretrain.storage.atomic import atomic
 from pretrain.storage.cache import Cache
 from pretrain.storage.remote import is_url
 from pretrain.training.assembly import assemble
@@ -131,7 +132,13 @@ def _export(setup: Setup, loop: Loop) -> None:
     setup.ranks.pulse.is_watched = False  # an upload may take long
     with setup.ranks.together():
         if setup.ranks.is_main:
-            export_model(folder.model, inputs.model_class, inputs.config, weights, inputs.tokenizer)
+            with atomic(folder.model) as draft:
+                draft.mkdir()
+                weights |= setup.untrained
+                inputs.objective.export_extras(draft, weights, inputs.tokenizer)
+                write_model(draft, inputs.model_class, inputs.config, weights, inputs.tokenizer)
+                if setup.experiment.tokenizer.target:
+                    save_tokenizer(inputs.target_tokenizer, draft / "target_tokenizer")
             folder.mark_finished(loop.state())
     log.info("Finished at step %d. The model is in %s/model", loop.progress.steps, folder.location)
 

@@ -11,6 +11,8 @@ from pretrain.engine.reconciling import gives_batch_per_rank
 from pretrain.engine.schedules import Schedule, make_schedule
 from pretrain.engine.settings import EngineSettings
 from pretrain.errors import UserError, redact
+from pretrain.models.building import check_length
+from pretrain.models.exporting import untrained_tensors
 from pretrain.models.kernel_choice import choose_kernel
 from pretrain.models.packed import PackedModel
 from pretrain.storage.shipped import installation
@@ -46,10 +48,14 @@ class Setup:
         with ranks.together():
             self.inputs = Inputs(experiment, origin.model_name, origin.folder)
             self._identify(None)
-            self.model, self.weights_origin = self._make_model()
+            counts_classes = self.inputs.objective.needs_column == "label"  # which the model's size depends on
+            if not counts_classes:
+                self._make_model()
         with ranks.together():
             self.data = self.inputs.read_data(ranks.rank, ranks.size)
             self.identity = self._identify(self.data)
+            if counts_classes:
+                self._make_model()
         facts = {name: value for section in self.identity.values() for name, value in section.items()}
         facts["the number of held-out examples"] = len(self.data.eval_examples or ())
         ranks.require_same(facts, "Give every host the same data, tokenizer and model.")
@@ -95,16 +101,18 @@ class Setup:
                 )
         return identity
 
-    def _make_model(self) -> tuple[PackedModel, str]:
-        stock, weights_origin = self.origin.make_model(self.inputs, self.experiment.seed)
+    def _make_model(self) -> None:
+        stock, self.weights_origin = self.origin.make_model(self.inputs, self.experiment)
+        check_length(stock, self.experiment.data.max_length)  # now with the real padding id
+        self.untrained = untrained_tensors(stock)
         config, settings = stock.config, self.settings
         head_size = config.hidden_size // config.num_attention_heads
         kernel = choose_kernel(self.experiment.model.attention, self.ranks.device, settings.dtype, head_size)
         if kernel == "efficient" and any("att" in k and "drop" in k and v for k, v in config.to_dict().items()):
             kernel = "sdpa"  # which it would hand every training call to
-        model = PackedModel(stock, self.inputs.vocabulary, kernel)
+        self.model = PackedModel(stock, self.inputs.vocabulary, kernel)
+        self.inputs.objective.bind(self.model)
         if settings.activation_checkpointing:
             if not stock.supports_gradient_checkpointing:
                 raise UserError(f"{config.model_type} has no activation checkpointing.", "Turn it off.")
             stock.gradient_checkpointing_enable({"use_reentrant": False})
-        return model, weights_origin

@@ -30,6 +30,7 @@ def summarise(setup: Setup, division: Division, expected_steps: int) -> str:
         **source_rows(data),
         "Objective": f"{experiment.objective.name}, {data.order.position_after(1):,} sequences of up to "
         f"{experiment.data.max_length} an epoch{masks}",
+        **({"Classes": f"{len(inputs.objective.classes):,}"} if inputs.objective.classes else {}),
         "Batch": f"{size} a step, {micro}",
         "Steps": f"{'' if experiment.steps else 'about '}{expected_steps:,}; {optimizer.name} at {optimizer.lr:g}, "
         f"schedule {experiment.schedule.name}",

@@ -39,6 +39,13 @@ _RULES: dict[str, _Rule] = {
     "data.temperature": _POSITIVE,
     "data.encoding": (_is_text_encoding, "an encoding that Python knows, such as cp1252"),
     "objective.mask_rate": _SHARE,
+    "tokenizer.learn_words": _at_least(0),
+    "objective.final_mask_rate": _SHARE,
+    "objective.max_predictions": _at_least(1),
+    "objective.span_prob": _SHARE,
+    "objective.longest_span": (lambda value: 1 <= value <= 10_000, "from 1 to 10,000"),
+    "objective.generator_size": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    "objective.rtd_weight": _at_least(0),
     "objective.mask_share": _SHARE,
     "objective.random_share": _SHARE,
     "objective.short_seq_prob": _SHARE,
@@ -75,8 +82,11 @@ def validate(experiment: Experiment) -> None:
     if (weights := experiment.data.weights) is not None and len(weights) != len(as_list(experiment.data.train)):
         entries = len(as_list(experiment.data.train))
         raise UserError(f"data.weights has {len(weights)} numbers, and data.train {entries} entries.", "Give one each.")
-    if experiment.tokenizer.target and experiment.data.target_column is None:
-        raise UserError("tokenizer.target is set, but for what text?", "Set data.target_column.")
+    if experiment.tokenizer.target and experiment.objective.name != "mt":
+        raise UserError("tokenizer.target is set, but only translation has a use for it.", "Set objective.name: mt.")
+    for key in ("objective.segmenter", "data.words_column"):
+        if value_of(key) and experiment.objective.masking != "word":
+            raise UserError(f"{key} is set, but masking is not by word.", "Set objective.masking: word.")
     if experiment.objective.mask_share + experiment.objective.random_share > 1 + 1e-9:
         raise UserError("objective.mask_share and objective.random_share add up to more than 1.", "Lower one.")
     if experiment.checkpoint.keep_best and not experiment.eval_every:

@@ -92,10 +92,10 @@ def test_shipped_recipes_are_valid(name):
 
 def test_the_public_names():
     assert all(getattr(pretrain, name).__name__ == name for name in pretrain.__all__)
-    assert pretrain.__all__ == [
-        *("Callback", "Experiment", "Prepared", "Result", "RunFailed", "UserError"),
-        *("load_experiment", "prepare", "train"),
-    ]
+    assert set(pretrain.__all__) == set(
+        "Callback Example Experiment Objective Prepared Result RunFailed Targets UserError".split()
+        + "load_experiment prepare train".split()
+    )
 
 
 @pytest.mark.slow

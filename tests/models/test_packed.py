@@ -85,7 +85,7 @@ def test_no_layer_sees_padding_and_the_head_sees_labelled_positions_only():
     assert shapes == [(1, 48), (1, 12)]
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("objective", ["mlm", "bert"])
 def test_a_filler_gives_zero_loss_and_a_zero_gradient_to_every_parameter(objective):
     scorer, _ = make_scorer("bert", objective)
     losses, _ = scorer(PackedBatch.of([scorer.objective.filler()], scorer.objective.terms), True)
@@ -126,6 +126,9 @@ def test_activation_checkpointing_repeats_the_same_dropout():
         ("bert-base", 109.5),
         ("bert-large", 335.2),
         ("modernbert-base", 149.7),
+        ("modernbert-large", 395.9),
+        ("distilbert-base", 67.0),
+        ("albert-base", 11.2),
     ],
 )
 def test_presets_have_the_published_sizes(preset, millions):

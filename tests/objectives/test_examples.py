@@ -6,7 +6,9 @@ import pytest
 
 from pretrain.config import ObjectiveConfig
 from pretrain.objectives import OBJECTIVES
+from pretrain.objectives.examples import CorruptedTexts
 from pretrain.objectives.masking import Masker
+from pretrain.objectives.texts import Text
 from pretrain.storage.cache import Cache
 from tests.support.corpora import FIRST_ORDINARY, documents_of, numbered_corpus, vocabulary_of
 
@@ -17,7 +19,7 @@ LENGTHS = random.Random(0).choices([2, 9, 30, 31, 200, 700], k=120)
 def epoch_of(tmp_path, corpus, name, epoch=0, seed=1, max_length=32, **settings):
     vocabulary = vocabulary_of(FIRST_ORDINARY + corpus.num_tokens)
     objective = OBJECTIVES[name](ObjectiveConfig(**settings), vocabulary, max_length)
-    examples = objective.examples(corpus, seed, Cache(tmp_path / "cache"))
+    examples = CorruptedTexts(objective, objective.texts(corpus, seed, Cache(tmp_path / "cache")), seed)
     built = [examples.build(index, epoch) for index in range(len(examples))]
     assert [len(example.input_ids) for example in built] == [examples.length(i, epoch) for i in range(len(built))]
     assert max(len(example.input_ids) for example in built) <= max_length
@@ -51,7 +53,7 @@ def test_short_sequences_come_at_their_rate_and_cost_no_text(tmp_path):
     assert epochs[0] != epochs[1]
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", ["mlm", "bert", "albert", "electra"])
 def test_masks_follow_the_seed_and_are_fresh_every_epoch(tmp_path, name):
     corpus = numbered_corpus(tmp_path, [300] * 5)
     first, again, later, other = (
@@ -64,11 +66,11 @@ def test_masks_follow_the_seed_and_are_fresh_every_epoch(tmp_path, name):
 
 
 def test_masking_holds_its_rates_and_spares_special_tokens():
-    mask = Masker(ObjectiveConfig(), vocabulary_of(5000))
+    mask = Masker(ObjectiveConfig(), vocabulary_of(5000), "token")
     ids = np.array([CLS, *range(10, 59), SEP, *range(60, 108), SEP])
     shown, places = Counter(), Counter()
     for key in range(3000):
-        corrupted, (positions, labels) = mask(ids, key)
+        corrupted, (positions, labels) = mask(Text(ids), np.random.default_rng(key))
         assert len(set(positions)) == 15
         assert (labels == ids[positions]).all()
         assert (np.delete(corrupted, positions) == np.delete(ids, positions)).all()
@@ -107,7 +109,7 @@ def test_short_seq_prob_shortens_pairs(tmp_path):
         assert np.mean(np.array(lengths) < 32) == pytest.approx(chance, abs=0.04)
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", ["mlm", "bert", "albert", "electra"])
 @pytest.mark.parametrize(("lengths", "sentence"), [([1], 1), ([1] * 9, 1), ([500], 4), ([500], 500), ([3, 500], 100)])
 @pytest.mark.parametrize("max_length", [5, 32])
 def test_odd_corpora_give_valid_examples(tmp_path, name, lengths, sentence, max_length):

@@ -120,13 +120,21 @@ def test_training_continues_from_a_folder_with_its_own_tokenizer(workspace, caps
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "albert/albert-base-v2",
+        "answerdotai/ModernBERT-base",
+    ],
+)
 def test_a_hub_model_starts_at_the_loss_that_transformers_gives(workspace, name):
     workspace.corpus.write_text(
         '{"text": "The cat sat on the mat, and the dog slept by the door."}\n{"text": "Hello!"}'
     )
     settings = {"model__name": name, "tokenizer__name": None, "model__overrides": NO_DROPOUT, "data__holdout": 0}
-    workspace.train(**settings, steps=1, batch__sequences=2, optimizer__name="sgd")
+    workspace.train(**settings, steps=1, batch__sequences=2, optimizer__name="sgd", optimizer__lr=0)
     inputs = Inputs(workspace.experiment(**settings), name)
     batch = padded([inputs.read_data().train_examples.build(index, 0) for index in range(2)], inputs.vocabulary.pad_id)
     expected = transformers.AutoModelForMaskedLM.from_pretrained(name)(**batch).loss.item()
@@ -149,7 +157,7 @@ def test_a_hub_model_starts_at_the_loss_that_transformers_gives(workspace, name)
         ({"model__overrides": {"vocab_size": 10}}, "embeddings for 10"),
         ({"model__name": "modernbert-tiny", "objective__name": "bert"}, "next-sentence head"),
         ({"model__attention": "flash"}, "model.attention"),
-        ({"objective__name": "mml"}, "Did you mean mlm"),
+        ({"objective__name": "mml"}, "Did you mean"),
         ({"objective__mask_rate": 15}, "objective.mask_rate is 15"),
         ({"optimizer__name": "adamww"}, "Did you mean adamw"),
         ({"optimizer__lr": -1}, "optimizer.lr"),

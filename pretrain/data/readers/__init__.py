@@ -121,7 +121,12 @@ def read_passages(reading: Reading) -> Iterator[Passage]:
             f"{reading.name} is tokenized already ({found.name}), and does not name its vocabulary.",
             "Set tokenizer.name to the vocabulary that it was made with.",
         )
-    for text, ends_document, target in found.passages(reading):
-        yield Passage(
-            unicodedata.normalize("NFC", text), ends_document, target and unicodedata.normalize("NFC", target)
-        )
+    read, options = found.passages, reading.options
+    if read is plain_text.read and (options.needs_column or options.words_column):
+        read = delimited.read  # UER's corpora are tables, whatever they are called
+    for text, ends_document, *others in read(reading):
+        yield Passage(_composed(text), ends_document, *(other and _composed(other) for other in others))
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)

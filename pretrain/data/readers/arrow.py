@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pretrain.data.readers.base import BadRecord, Passage, Reading
-from pretrain.data.readers.columns import choose_column, documents
+from pretrain.data.readers.columns import choose_columns, documents
 from pretrain.storage.compression import check_expansion
 
 ROWS = 256
@@ -31,9 +31,7 @@ def read(reading: Reading) -> Iterator[Passage]:
 def needed_columns(reading: Reading, schema: Any) -> list[str]:
     like_a_record = {field.name: "words" if "string" in str(field.type) else None for field in schema}
     try:
-        names = [choose_column(like_a_record, reading.options.text_column)]
-        if reading.options.target_column is not None:
-            names.append(choose_column(like_a_record, reading.options.target_column, "data.target_column"))
+        names = [name for name in choose_columns(like_a_record, reading.options) if name]
     except BadRecord as bad:
         raise reading.error("its columns", str(bad), bad.remedy) from None
     return list(dict.fromkeys(names))

@@ -15,6 +15,8 @@ from pretrain.storage.compression import decompressed
 from pretrain.storage.text import decoded, open_bytes, printable
 
 PASSAGE_CHARACTERS = 1 << 16
+WORD_BREAK = "\x1f"
+"""Stands between the words of a text that was given as a list."""
 MAX_RECORD_CHARACTERS = 1 << 31
 COPY_AGAIN = "Copy or download it again, or make it anew."
 
@@ -29,6 +31,7 @@ class Passage(NamedTuple):
     ends_document: bool
     target: str | None = None
     """The document's translation, on its last passage."""
+    label: str | None = None
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,19 @@ class ReadOptions:
     encoding: str | None = None
     target_column: str | int | None = None
     skip_bad_records: bool = False
+    label_column: str | int | None = None
+    words_column: str | None = None
+    needs_column: str | None = None
+    """What the objective needs beside the text: "label" or "target"."""
 
     @classmethod
-    def of(cls, config: DataConfig) -> "ReadOptions":
-        return cls(**{field.name: getattr(config, field.name) for field in fields(cls)})
+    def of(cls, config: DataConfig, needs_column: str | None = None) -> "ReadOptions":
+        own = {field.name: getattr(config, field.name) for field in fields(cls) if field.name != "needs_column"}
+        return cls(**own, needs_column=needs_column)
+
+    @property
+    def has_targets(self) -> bool:
+        return self.needs_column is not None or self.target_column is not None
 
 
 class BadRecord(Exception):
@@ -140,15 +152,15 @@ def optional_library(module: str, user: str) -> ModuleType:
 def split_off(text: str) -> tuple[str, str]:
     """A passage's worth of the text, and the rest. The cut is before a space, where no token crosses."""
     head = text[:PASSAGE_CHARACTERS]
-    last_space = max(head.rfind(" "), head.rfind("\n"), 0)
+    last_space = max(head.rfind(" "), head.rfind("\n"), head.rfind(WORD_BREAK), 0)
     cut = len(head[:last_space].rstrip()) or head.rfind("。") + 1 or len(head)
     return text[:cut], text[cut:]
 
 
-def passages_of(document: str, target: str | None = None) -> Iterator[Passage]:
+def passages_of(document: str, target: str | None = None, label: str | None = None) -> Iterator[Passage]:
     start = 0
     while len(document) - start > PASSAGE_CHARACTERS:
         head, _ = split_off(document[start : start + PASSAGE_CHARACTERS])
         start += len(head)
         yield Passage(head, False)
-    yield Passage(document[start:], True, target)
+    yield Passage(document[start:], True, target, label)

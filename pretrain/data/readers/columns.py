@@ -1,15 +1,20 @@
 """Finding the text in records that have fields."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from pretrain.data.readers.base import BadRecord, Passage, Reading, passages_of
+from pretrain.data.readers.base import WORD_BREAK, BadRecord, Passage, Reading, ReadOptions, passages_of
 
 LIKELY_NAMES = frozenset(
     """text texts content contents raw_content body document doc article passage paragraph sentence sentences
     review comment message abstract""".split()
 )
+LABEL_NAMES = ("label", "labels", "class", "category")
+TARGET_NAMES = ("target", "tgt", "translation", "summary")
+SECOND_NAMES = ("text_b", "text_pair", "sentence2", "hypothesis")
+FIRST_NAMES = ("text", "source", "src", "text_a", "sentence1", "premise")
 _NOT_TEXT = re.compile(r"(.*[_ ])?(id|idx|index|key|url|date|time|timestamp|label|lang|language|source|split)|")
 
 
@@ -38,29 +43,72 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:30]) for name in list(names)[:10]) or "none"
 
 
+class Columns(NamedTuple):
+    text: str
+    target: str | None = None
+    label: str | None = None
+
+
+def choose_columns(record: Mapping[str, Any], options: ReadOptions) -> Columns:
+    def other(wanted: str | int | None, likely: Sequence[str], key: str, is_needed: bool) -> str | None:
+        if wanted is not None:
+            return choose_column(record, wanted, key)
+        found = next((name for guess in likely for name in record if plain(name) == guess), None)
+        if found is None and is_needed:
+            raise BadRecord(f"no field {likely[0]!r} (it has {listed(record)})", f"Name the field in {key}.")
+        return found
+
+    need = options.needs_column
+    label = other(options.label_column, LABEL_NAMES, "data.label_column", True) if need == "label" else None
+    seconds = {"target": TARGET_NAMES, "label": SECOND_NAMES}.get(need or "", ())
+    target = other(options.target_column, seconds, "data.target_column", need == "target")
+    if options.words_column:
+        return Columns(choose_column(record, options.words_column, "data.words_column"), target, label)
+    rest = record if options.text_column else {name: record[name] for name in record if name not in (label, target)}
+    first = next((name for name in rest if plain(name) in FIRST_NAMES), None) if target else None
+    return Columns(choose_column(rest, options.text_column or first), target, label)
+
+
 def documents(
     reading: Reading, unit: str, items: Iterable[tuple[int, Any]], parse: Callable[[Any], Any] = lambda item: item
 ) -> Iterator[Passage]:
-    """The first record decides the field, for the whole file."""
-    column, target_column = reading.options.text_column, reading.options.target_column
-    is_chosen = False
+    """The first record decides the fields, for the whole file."""
+    options, is_chosen = reading.options, False
 
-    def texts(item: Any) -> tuple[str, str | None]:
-        nonlocal column, is_chosen
+    def texts(item: Any) -> tuple[str, str | None, str | None]:
+        nonlocal options, is_chosen
         record = parse(item)
         if not isinstance(record, dict):
             raise BadRecord("not a JSON object", 'Each record must look like {"text": "..."}.')
-        name = choose_column(record, column)
-        text = _text_in(record, name)
+        columns = (
+            choose_columns(record, options) if options.has_targets or options.words_column or not is_chosen else None
+        )
+        name, target, label = columns or Columns(choose_column(record, options.text_column))
+        text = _words_in(record, name) if options.words_column else _text_in(record, name)
         if not is_chosen:
-            column, is_chosen = name, True
-            reading.details.append(f"text in {name[:30]!r}")
-        if target_column is None:
-            return text, None
-        return text, _text_in(record, choose_column(record, target_column, "data.target_column"))
+            options, is_chosen = replace(options, text_column=name, target_column=target, label_column=label), True
+            roles = {"text": name, "second text": target, "label": label}
+            reading.details += [f"{role} in {field[:30]!r}" for role, field in roles.items() if field]
+        second = _text_in(record, target) if target else "" if options.has_targets else None
+        return text, second, _label_in(record, label) if label else None
 
-    for text, target in reading.each(unit, items, texts):
-        yield from passages_of(text, target)
+    for fields in reading.each(unit, items, texts):
+        yield from passages_of(*fields)
+
+
+def _label_in(record: Mapping[str, Any], name: str) -> str:
+    label = record[name]
+    if not isinstance(label, int | str) or not str(label).strip():
+        raise BadRecord(f"{name[:30]!r} is not a class: a name or a whole number")
+    return str(label) if isinstance(label, int) else _text_in(record, name)
+
+
+def _words_in(record: Mapping[str, Any], name: str) -> str:
+    """A list or, as a table has them, words between spaces."""
+    words = record[name].split() if isinstance(record[name], str) else record[name]
+    if not isinstance(words, list):
+        raise BadRecord(f"{name[:30]!r} is not a list of words")
+    return WORD_BREAK.join(_text_in({name: word}, name) for word in words)
 
 
 def _text_in(record: Mapping[str, Any], name: str) -> str:

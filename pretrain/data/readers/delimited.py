@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pretrain.data.readers.base import MAX_RECORD_CHARACTERS, BadRecord, Passage, Reading
-from pretrain.data.readers.columns import LIKELY_NAMES, documents, listed, plain
+from pretrain.data.readers.base import MAX_RECORD_CHARACTERS, BadRecord, Passage, Reading, ReadOptions
+from pretrain.data.readers.columns import LIKELY_NAMES, TARGET_NAMES, documents, listed, plain
 
 _DELIMITERS = "\t,;|"
 _NO_DELIMITER = "\x1f"
@@ -75,10 +75,12 @@ def _has_bare_quotes(reading: Reading, table: _Table) -> bool:
 def _find_table(reading: Reading) -> _Table:
     with reading.text() as file:
         head = file.read(_HEAD_CHARACTERS)
-    wanted = reading.options.text_column
+    wanted = reading.options.words_column or reading.options.text_column
     tables = [table for delimiter in _DELIMITERS for table in _first_rows(head, delimiter)]
     if not tables:
         return _Table(",", [], 0)
+    if (names := _implied_names(tables[0], reading.options)) is not None:
+        return _Table("\t", names, 0)
     first = max((t for t in tables if t.header_lines == tables[0].header_lines), key=lambda t: len(t.names))
     if str(wanted).isdigit():
         first = tables[0] if len(tables[0].names) > 1 else first  # tabs, however many commas the text has
@@ -95,6 +97,19 @@ def _find_table(reading: Reading) -> _Table:
     while not table.names[-1]:
         table.names.pop()
     return _alone(table)
+
+
+def _implied_names(first_row: _Table, options: ReadOptions) -> list[str] | None:
+    """UER's tables have no header: `label<TAB>text`, perhaps with a second text, or `source<TAB>target`."""
+    cells = [cell.strip() for cell in first_row.names]
+    if options.text_column or options.target_column or options.label_column or options.words_column:
+        return None
+    if options.needs_column == "label" and len(cells) in (2, 3) and cells[0].isdecimal():
+        return ["label", "text", "text_b"][: len(cells)]
+    if options.needs_column == "target" and len(cells) == 2 and plain(cells[1]) not in TARGET_NAMES:
+        # Two bare names, such as `en` and `de`, are a header.
+        return None if all(_NAME.fullmatch(cell) for cell in cells) else ["text", "target"]
+    return None
 
 
 def _may_be_header(table: _Table, tables: list[_Table]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pretrain.data.labels import MAX_CLASSES
 from pretrain.data.readers.base import BadRecord
 from pretrain.data.tokenizer import Vocabulary
 
@@ -23,6 +24,9 @@ class Record(NamedTuple):
     masked_ids: np.ndarray | None = None
     second_segment: int | None = None
     label: int | None = None
+    target: np.ndarray | None = None
+    predictions: int | None = None
+    """If not the masked positions: the tokens that are predicted."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Conventions:
     pieces: Mapping[str, int]
     unknown_id: int | None
     objective: str
+    target_size: int | None = None
 
     def ids_of(self, pieces: Any) -> np.ndarray:
         if not isinstance(pieces, list) or not all(isinstance(piece, str) for piece in pieces):
@@ -46,8 +51,12 @@ class Conventions:
         self, ids: Any, positions: Any = None, labels: Any = None, second: int | None = None, label: Any = None
     ) -> Record:
         ids = self._fitting(ids)
-        if label is not None and label not in (0, 1):
-            raise BadRecord("a sentence label that is neither 0 nor 1")
+        if label is not None and not 0 <= label < (MAX_CLASSES if self.objective.startswith("cls") else 2):
+            raise BadRecord(
+                "a class out of range"
+                if self.objective.startswith("cls")
+                else "a sentence label that is neither 0 nor 1"
+            )
         second = second if second is not None and second < len(ids) else None
         label = None if label is None else int(label)
         if positions is None:
@@ -79,11 +88,17 @@ class Conventions:
             raise BadRecord("fields of unequal length")
         return self.pair(ids[:length], segments[:length], positions[:count], labels[:count], label[0])
 
-    def _fitting(self, values: Any) -> np.ndarray:
-        ids = integers(values)
-        if not _are_below(ids, self.vocabulary.size):
+    def with_target(self, ids: Any, target: Any) -> Record:
+        target = self._fitting(target, self.target_size)
+        if not len(target):
+            raise BadRecord("an empty target")
+        return self.record(ids)._replace(target=target, predictions=len(target) - 1)
+
+    def _fitting(self, values: Any, size: int | None = None) -> np.ndarray:
+        ids, size = integers(values), size or self.vocabulary.size
+        if not _are_below(ids, size):
             worst = ids.min() if ids.min() < 0 else ids.max()
-            raise BadRecord(f"id {worst:,} does not fit a vocabulary of {self.vocabulary.size:,}", NAME_THE_VOCABULARY)
+            raise BadRecord(f"id {worst:,} does not fit a vocabulary of {size:,}", NAME_THE_VOCABULARY)
         return ids
 
 

@@ -19,7 +19,9 @@ def read(reading: Reading, conventions: Conventions) -> Iterator[Record]:
     def convert(fields: Any) -> Record:
         try:
             return _KINDS[objective](fields, conventions)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, BadRecord) as error:
+            if isinstance(error, BadRecord) and "whole numbers" not in str(error):
+                raise
             remedy = "Set objective.name to the --data_processor (or --target) that the file was made with."
             raise BadRecord(f"not an example of UER's {objective}", remedy) from None
 
@@ -39,7 +41,60 @@ def _bert(fields: Any, conventions: Conventions) -> Record:
     return conventions.record(_unpadded(ids, end_b), positions, labels, end_a, label)
 
 
-_KINDS: dict[str, Callable[[Any, Conventions], Record]] = {"mlm": _mlm, "bert": _bert}
+def _lm(fields: Any, conventions: Conventions) -> Record:
+    sequence, _ = fields
+    ids = _trimmed(sequence, conventions)
+    return conventions.record(ids)._replace(predictions=max(0, len(ids) - 1))
+
+
+def _bilm(fields: Any, conventions: Conventions) -> Record:
+    sequence, _forward, _backward, _ = fields  # the targets follow from the ids
+    ids = _trimmed(sequence, conventions)
+    return conventions.record(ids)._replace(predictions=2 * len(ids))
+
+
+def _prefixlm(fields: Any, conventions: Conventions) -> Record:
+    sequence, targets, (end_a, end_b) = fields
+    if not isinstance(targets, list) or not 0 < end_a <= end_b:
+        raise ValueError
+    # A record that was cut still has the target of its last position, so the ids alone do not give them all.
+    record = conventions.with_target(_unpadded(sequence, end_b), targets[:end_b])
+    return record._replace(second_segment=end_a, predictions=int(np.count_nonzero(integers(targets[:end_b]))))
+
+
+def _source_and_target(fields: Any, conventions: Conventions) -> Record:
+    source, target, _ = fields
+    return conventions.with_target(_trimmed(source, conventions), _trimmed(target, conventions))
+
+
+def _cls(fields: Any, conventions: Conventions) -> Record:
+    sequence, *masks, label, sizes = fields
+    if not isinstance(label, int) or (masks and conventions.objective == "cls"):
+        raise ValueError
+    # The current layout has the segments' lengths; the old one a 1 or a 2 for each token.
+    lengths = sizes if isinstance(sequence, tuple) else [list(sizes).count(1), list(sizes).count(2)]
+    positions, labels = _masks(masks)
+    return conventions.record(_unpadded(sequence, sum(lengths)), positions, labels, lengths[0] if lengths else 0, label)
+
+
+_KINDS: dict[str, Callable[[Any, Conventions], Record]] = {
+    **dict.fromkeys(["mlm", "t5", "electra"], _mlm),
+    **dict.fromkeys(["bert", "albert"], _bert),
+    **dict.fromkeys(["cls", "cls_mlm"], _cls),
+    **dict.fromkeys(["mt", "gsg", "bart"], _source_and_target),
+    "lm": _lm,
+    "bilm": _bilm,
+    "prefixlm": _prefixlm,
+}
+
+
+def _trimmed(sequence: Any, conventions: Conventions) -> np.ndarray:
+    """For ids that were not masked, and so hold no padding id but their padding."""
+    if isinstance(sequence, tuple):
+        ids, _ = sequence
+        return integers(ids)
+    ids = integers(sequence)
+    return ids[: 1 + np.flatnonzero(ids != conventions.vocabulary.pad_id).max(initial=-1)]
 
 
 def _unpadded(sequence: Any, length: int) -> np.ndarray:

@@ -72,9 +72,10 @@ def make_optimizer(
     if config.independent_decay and config.lr:
         decay /= config.lr
     encoder = model.base_model.modules() if config.name == "muon" else ()
-    hidden = {module.weight for module in encoder if isinstance(module, torch.nn.Linear)}
+    hidden = {module.weight for module in encoder if isinstance(module, torch.nn.Linear | transformers.Conv1D)}
+    hidden -= {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}  # T5's head
     roles: dict[str, list[torch.Tensor]] = {}
-    for parameter in model.parameters():
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         role = "hidden" if parameter in hidden else "matrices" if parameter.dim() > 1 else "vectors"
         roles.setdefault(role, []).append(parameter)
     groups = [

@@ -1,0 +1,53 @@
+"""Changes to a model's first weights: scaled for depth, or grown for new words and longer rows."""
+
+import math
+import re
+from collections.abc import Mapping
+
+import torch
+import transformers
+
+from pretrain.errors import UserError
+
+# The last matrix of each attention and feed-forward block, in the families that we know.
+_OUTPUT_PROJECTION = re.compile(
+    r".*\.(output\.dense|attention\.dense|ffn_output|out_lin|lin2|out_proj|fc2|Attention\.o|DenseReluDense\.wo|\w+Attention\.o)"
+)
+_SCALED_ALREADY = ("modernbert", "gpt2")
+_POSITION_TABLES = ("position_embeddings.weight", "embed_positions.weight", "wpe.weight")
+
+
+@torch.no_grad()
+def deep_init(model: transformers.PreTrainedModel) -> None:
+    """Keeps the residual stream's variance from growing with depth."""
+    if model.config.model_type in _SCALED_ALREADY:
+        return
+    found = [module for name, module in model.base_model.named_modules() if _OUTPUT_PROJECTION.fullmatch(name)]
+    if not found:
+        raise UserError(f"model.deep_init does not know the layers of {model.config.model_type}.", "Leave it out.")
+    for module in found:
+        module.weight.div_(math.sqrt(2 * model.config.num_hidden_layers))
+
+
+@torch.no_grad()
+def copy_into(parameter: torch.Tensor, name: str, stored: torch.Tensor, reserved_positions: int) -> bool:
+    """False if it does not fit. A longer position table repeats the stored one, which keeps neighbours near."""
+    if parameter.shape == stored.shape:
+        parameter.copy_(stored)
+    elif name.endswith(_POSITION_TABLES) and parameter.shape[1:] == stored.shape[1:] and len(parameter) > len(stored):
+        used = stored[reserved_positions:]
+        parameter[:reserved_positions] = stored[:reserved_positions]
+        parameter[reserved_positions:] = used[torch.arange(len(parameter) - reserved_positions) % len(used)]
+    else:
+        return False
+    return True
+
+
+@torch.no_grad()
+def add_words(model: transformers.PreTrainedModel, former_pieces: Mapping[int, list[int]]) -> None:
+    """Each new word starts from the mean of the pieces that spelt it, as an input and as an output."""
+    output = model.get_output_embeddings()
+    tables = [model.get_input_embeddings().weight, *(output.parameters() if output else ())]
+    for table in dict.fromkeys(tables):
+        for new_id, pieces in former_pieces.items():
+            table[new_id] = table[pieces].mean(0)

@@ -1,0 +1,80 @@
+"""Classifying a text or a pair, alone or beside masked LM."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from pretrain.data.corpus import Corpus
+from pretrain.models.batch import Example, PackedBatch
+from pretrain.models.exporting import save_weights, take_extra
+from pretrain.models.packed import PackedModel
+from pretrain.objectives.base import Objective, Prediction, encoder_class, per_sequence, sequence_label
+from pretrain.objectives.records import RecordTexts
+from pretrain.objectives.texts import Text, Texts
+from pretrain.storage.cache import Cache
+
+_HEAD_FILE = "classifier.safetensors"
+
+
+class Classification(Objective):
+    terms: ClassVar[tuple[str, ...]] = ("cls",)
+    shortest = 5
+    needs_column = "label"
+    reads_any_examples = False
+    length_change = 0
+
+    @classmethod
+    def model_class(cls, config: transformers.PreTrainedConfig) -> type:
+        return encoder_class(transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, config, "a classifier")
+
+    def configure(self, config: transformers.PreTrainedConfig) -> None:
+        if self.classes:
+            config.id2label, config.label2id = dict(enumerate(self.classes)), dict(self.classes)
+
+    def texts(self, corpus: Corpus, seed: int, cache: Cache) -> Texts:
+        return RecordTexts(self, corpus, is_one_sequence=True)
+
+    def corrupt(self, text: Text, draws: np.random.Generator) -> Example:
+        return Example(text.ids, {"cls": sequence_label(text.label)}, text.second_segment)
+
+    def predict(self, model: PackedModel, batch: PackedBatch) -> Mapping[str, Prediction]:
+        return {"cls": per_sequence(model(batch, None).logits, batch.targets["cls"])}
+
+
+class ClassificationAndMaskedLM(Classification):
+    """No stock class has both heads. So the model is a masked LM, and the classifier lies beside it."""
+
+    terms = ("mlm", "cls")
+    needs_mask_token = True
+
+    @classmethod
+    def model_class(cls, config: transformers.PreTrainedConfig) -> type:
+        return Objective.model_class(config)
+
+    def extra_modules(self, model: transformers.PreTrainedModel, source: str | None) -> Mapping[str, torch.nn.Module]:
+        width = model.config.hidden_size
+        layers = {"dense": torch.nn.Linear(width, width), "tanh": torch.nn.Tanh()}
+        head = torch.nn.Sequential(OrderedDict(layers, output=torch.nn.Linear(width, len(self.classes))))
+        if source and (file := Path(source, _HEAD_FILE)).exists():
+            stored = load_file(file)
+            if stored["output.weight"].shape == (len(self.classes), width):
+                head.load_state_dict(stored)
+        return {"classifier": head}
+
+    def export_extras(self, folder: Path, weights: dict[str, torch.Tensor], tokenizer: object) -> None:
+        save_weights(take_extra(weights, "classifier"), folder / _HEAD_FILE)
+
+    def corrupt(self, text: Text, draws: np.random.Generator) -> Example:
+        input_ids, masked = self.mask(text, draws)
+        return Example(input_ids, {"mlm": masked, "cls": sequence_label(text.label)}, text.second_segment)
+
+    def predict(self, model: PackedModel, batch: PackedBatch) -> Mapping[str, Prediction]:
+        output = model(batch, batch.targets["mlm"].positions)
+        classes = model.extra("classifier")(output.first_states())
+        return {"mlm": output.logits.squeeze(0), "cls": per_sequence(classes, batch.targets["cls"])}

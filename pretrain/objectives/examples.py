@@ -1,0 +1,56 @@
+"""An epoch's examples: an objective's texts, corrupted."""
+
+from typing import Protocol
+
+import numpy as np
+
+from pretrain.data.order import derive_seed
+from pretrain.errors import UserError
+from pretrain.models.batch import Example
+from pretrain.objectives.base import Objective
+from pretrain.objectives.texts import Texts
+
+
+class Examples(Protocol):
+    """Each is a function of the seed, its index and the epoch alone."""
+
+    tokens_per_epoch: float
+    """An estimate, for the summary."""
+
+    def __len__(self) -> int: ...
+
+    def length(self, index: int, epoch: int) -> int:
+        """Every rank asks this for the whole batch, to divide it, and then builds its own share."""
+
+    def build(self, index: int, epoch: int) -> Example: ...
+
+
+class CorruptedTexts:
+    def __init__(self, objective: Objective, texts: Texts, seed: int) -> None:
+        self._objective, self._texts, self._seed = objective, texts, seed
+        self._is_static = objective.config.masks == "static"
+        self.tokens_per_epoch = texts.tokens_per_epoch
+        if len(texts):
+            self._check(self.build(0, 0))
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def length(self, index: int, epoch: int) -> int:
+        if self._objective.length_change is None:
+            return self.build(index, epoch).length
+        return self._texts.length(index, 0 if self._is_static else epoch) + self._objective.length_change
+
+    def build(self, index: int, epoch: int) -> Example:
+        epoch = 0 if self._is_static else epoch
+        draws = np.random.default_rng(derive_seed("mask", self._seed, index, epoch))
+        return self._objective.corrupt(self._texts.get(index, epoch), draws)
+
+    def _check(self, example: Example) -> None:
+        """A user's objective whose names do not match would train on nothing, in silence."""
+        objective = self._objective
+        if not isinstance(example, Example) or not example.targets.keys() & set(objective.terms):
+            raise UserError(
+                f"objective.name: {objective.config.name} gave no Example with targets for {objective.terms}.",
+                "Key the targets by the names in `terms`.",
+            )

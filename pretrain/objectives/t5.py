@@ -1,0 +1,34 @@
+"""Span corruption: each run of chosen tokens becomes a sentinel, and the decoder writes the runs out."""
+
+import numpy as np
+import transformers
+
+from pretrain.models.batch import Example
+from pretrain.objectives.seq2seq import SequenceToSequence
+from pretrain.objectives.texts import Text, wrap
+
+
+class SpanCorruption(SequenceToSequence):
+    default_model = "t5-tiny"
+    needs_sentinels = True
+    reads_any_examples = True
+    default_masking = "span"
+
+    def configure(self, config: transformers.PreTrainedConfig) -> None:
+        if len(self.vocabulary.sentinels) < 2:
+            raise self.refusal(
+                "sentinels (<extra_id_0>, <extra_id_1> and so on), which the tokenizer lacks",
+                "Use T5's tokenizer, or leave tokenizer.name out to learn one.",
+            )
+        super().configure(config)
+
+    def corrupt(self, text: Text, draws: np.random.Generator) -> Example:
+        sentinels = self.vocabulary.sentinels
+        positions = text.stored_mask[1].positions if text.stored_mask else self.masker.choose(text, draws)[0]
+        runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1) if len(positions) else []
+        runs = runs[: len(sentinels) - 1]  # the last sentinel closes the target
+        source, is_kept, target = text.ids.copy(), np.ones(len(text.ids), bool), []
+        for sentinel, run in zip(sentinels, runs, strict=False):
+            source[run[0]], is_kept[run[1:]] = sentinel, False
+            target += [sentinel, *text.ids[run]]
+        return self.example(source[is_kept], wrap(self.vocabulary, [*target, sentinels[len(runs)]]))

@@ -1,0 +1,145 @@
+"""Each objective and family against the stock model on padded rows, and on two ranks against one."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from pretrain import distributed
+from pretrain.models.batch import PackedBatch
+from pretrain.objectives import OBJECTIVES
+from pretrain.objectives.scoring import Scorer
+from pretrain.training.run_folder import RunFolder
+from pretrain.training.setting_up import Setup
+from tests.support.objectives import settings_for, stock_loss
+from tests.support.processes import train_on_two_ranks
+from tests.support.workspace import engine_json
+
+PACKED = ["bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "modernbert"]
+PADDED = ["prenorm-bert", "deberta-v2"]
+CASES = [
+    *((objective, None) for objective in OBJECTIVES if objective != "mlm"),
+    *(("mlm", f"{family}-tiny") for family in PACKED + PADDED),
+]
+CROSSINGS = [
+    *(("cls", f"{family}-tiny") for family in PACKED[1:] + PADDED),
+    ("cls_mlm", "deberta-v2-tiny"),
+    ("albert", "bert-tiny"),
+    ("bert", "albert-tiny"),
+    ("lm", "bert-tiny"),
+    ("prefixlm", "roberta-tiny"),
+    ("t5", "bart-tiny"),
+    ("mt", "t5-tiny"),
+]
+
+
+def set_up(workspace, objective, preset, **more):
+    settings = settings_for(workspace, objective, preset) | more
+    settings["model__overrides"] |= {"seq_classif_dropout": 0.0} if preset == "distilbert-tiny" else {}
+    setup = Setup(workspace.experiment(**settings), distributed.join("cpu"), RunFolder(workspace.folder / "unused"))
+    with torch.no_grad():  # far from uniform attention, so that a wrong mask or position shows
+        for parameter in setup.model.parameters():
+            parameter += 0.1 * torch.randn(parameter.shape) * parameter.requires_grad
+    return setup, [setup.data.train_examples.build(*setup.data.order.at(position)) for position in range(7)]
+
+
+def gradients(loss, model):
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return dict(zip(named, torch.autograd.grad(loss, list(named.values()), materialize_grads=True), strict=True))
+
+
+@pytest.mark.parametrize(("objective", "preset"), CASES + CROSSINGS)
+def test_loss_and_gradients_equal_the_stock_model_and_sequences_stay_apart(workspace, objective, preset):
+    setup, examples = set_up(workspace, objective, preset)
+    model, task = setup.model, setup.inputs.objective
+    family = setup.inputs.source.name.removesuffix("-tiny")
+    assert model.is_packed == (family in [*PACKED, "gpt2"])
+    assert len({example.length for example in examples}) > 1
+
+    batch = PackedBatch.of(examples, task.terms)
+    sums, _ = Scorer(model, task)(batch, False)
+    ours = sum(
+        w * total / len(batch.targets[t].labels) for w, total, t in zip(task.weights, sums, task.terms, strict=True)
+    )
+    our_gradients = gradients(ours, model.stock)
+    apart = sum(Scorer(model, task)(PackedBatch.of([example], task.terms), False)[0] for example in examples)
+    torch.testing.assert_close(sums, apart, rtol=1e-6, atol=1e-5)
+    assert not Scorer(model, task)(PackedBatch.of([task.filler()], task.terms), True)[0].any()
+
+    for module in model.stock.modules():
+        if hasattr(module, "config"):
+            module.config._attn_implementation = "eager"
+    theirs = stock_loss(task, model.stock, examples)
+    # ELECTRA's loss is 50 times as large, and its rounding with it.
+    scale = max(task.weights)
+    torch.testing.assert_close(ours / scale, theirs / scale, rtol=0, atol=1e-5)
+    torch.testing.assert_close(gradients(theirs, model.stock), our_gradients, rtol=0, atol=1e-5 * scale)
+
+
+@pytest.mark.parametrize(
+    ("objective", "preset"),
+    [
+        *((name, None) for name in ("lm", "bilm", "prefixlm", "mt", "t5", "gsg", "bart")),
+        ("lm", "bert-tiny"),
+        ("prefixlm", "modernbert-tiny"),
+    ],
+)
+def test_causal_objectives_cannot_see_their_targets(workspace, objective, preset):
+    setup, examples = set_up(workspace, objective, preset)
+    task = setup.inputs.objective
+    example = max(examples, key=lambda example: len(next(iter(example.targets.values())).labels))
+    ((term, (positions, labels)),) = example.targets.items()
+    side = "input_ids" if example.decoder_ids is None else "decoder_ids"
+    ids = getattr(example, side)
+    assert (ids[positions[:-1] + 1] == labels[:-1]).all()
+    changed = dataclasses.replace(example, **{side: np.where(np.arange(len(ids)) > positions[1], 50, ids)})
+    before, after = (task.predict(setup.model, PackedBatch.of([one], task.terms))[term] for one in (example, changed))
+    assert torch.equal(before[:2], after[:2])
+    assert not torch.allclose(before[2:], after[2:])
+
+
+def test_disentangled_embeddings_keep_the_discriminators_loss_from_the_generator(workspace):
+    for disentangled in (False, True):
+        setup, examples = set_up(workspace, "electra", None, objective__disentangled=disentangled)
+        task = setup.inputs.objective
+        (_, detection), _ = Scorer(setup.model, task)(PackedBatch.of(examples, task.terms), False)
+        detection.backward()
+        assert setup.model.stock.get_input_embeddings().weight.grad.any()
+        assert setup.model.extra("generator").get_input_embeddings().weight.grad.any() != disentangled
+
+
+VARIANTS = {
+    **{f"{objective}-{preset}": (objective, preset, {}) for objective, preset in CASES if preset != "bert-tiny"},
+    "disentangled": ("electra", None, {"objective__disentangled": True, "objective__masking": "word"}),
+}
+SHORT = {"steps": 3, "eval_every": 3, "optimizer__name": "sgd", "optimizer__lr": 0.01, "schedule__warmup": 0}
+SHORT |= {"batch__sequences": 5, "objective__final_mask_rate": 0.4}
+
+
+@pytest.fixture(scope="module")
+def two_ranks(module_workspace):
+    """With five sequences in six micro-batches, so each step has a filler. Stage 3 is the most particular."""
+    jobs = []
+    for name, (objective, preset, more) in VARIANTS.items():
+        stage = 3 if preset is None or preset in ("albert-tiny", "deberta-v2-tiny") else 1
+        settings = settings_for(module_workspace, objective, preset) | SHORT | more
+        jobs.append(
+            {
+                "flags": module_workspace.flags(
+                    name, **settings, deepspeed=engine_json(stage, gradient_accumulation_steps=3)
+                )
+            }
+        )
+    train_on_two_ranks(module_workspace.folder, jobs)
+    return module_workspace
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VARIANTS)
+def test_two_ranks_with_accumulation_equal_one(two_ranks, name):
+    objective, preset, more = VARIANTS[name]
+    two_ranks.train(f"{name}-alone", **settings_for(two_ranks, objective, preset) | SHORT | more)
+    for key in ("loss", "grad_norm", "eval_loss", "tokens"):
+        assert two_ranks.series(name, key) == pytest.approx(two_ranks.series(f"{name}-alone", key), abs=1e-4)
+    torch.testing.assert_close(two_ranks.weights(name), two_ranks.weights(f"{name}-alone"), rtol=0, atol=1e-5)

@@ -1,0 +1,99 @@
+"""Each objective on a small model and a corpus that suits it, and its loss as stock transformers computes it."""
+
+import json
+
+import torch
+from torch.nn import functional
+
+from pretrain.models.presets import PRESETS
+from pretrain.objectives import OBJECTIVES
+from tests.support.workspace import NO_DROPOUT, PIECES, WORDS
+
+_SMALL = {
+    **dict.fromkeys(["hidden_size", "dim", "n_embd", "d_model", "pooler_hidden_size"], 16),
+    **dict.fromkeys(["intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"], 24),
+    "embedding_size": 8,
+}
+
+
+def small(preset):
+    shape = {key: value for key, value in _SMALL.items() if key in PRESETS[preset]}
+    own = {"modernbert-tiny": {"local_attention": 8}, "t5-tiny": {"d_kv": 8}}.get(preset, {})
+    return shape | own | NO_DROPOUT | ({"classifier_dropout_prob": 0.0} if "albert" in preset else {})
+
+
+def settings_for(workspace, objective, preset=None):
+    """Writes a table in which labels and translations follow from the text."""
+    preset = preset or OBJECTIVES[objective].default_model
+    vocabulary, table = workspace.folder / "sentinels.txt", workspace.folder / "table.jsonl"
+    vocabulary.write_text("\n".join([*PIECES, *(f"<extra_id_{number}>" for number in range(8))]))
+    rows = []
+    for number, text in enumerate(workspace.documents):
+        row = {"text": text, "label": "abc"[WORDS.index(text.split()[0]) % 3], "target": " ".join(text.split()[:6])}
+        rows.append(row | {"text_b": workspace.documents[number - 1] if number % 2 else ""})
+    table.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {
+        "objective__name": objective,
+        "model__name": preset,
+        "model__overrides": small(preset),
+        "tokenizer__name": vocabulary,
+        "data__train": table,
+        "data__holdout": 0.15,
+    }
+
+
+def _rows(rows, fill):
+    return torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row) for row in rows], True, fill).long()
+
+
+def _labels(examples, term, like):
+    labels = torch.full_like(like, -100)
+    for row, example in enumerate(examples):
+        if term in example.targets:
+            labels[row, example.targets[term].positions] = torch.tensor(example.targets[term].labels).long()
+    return labels
+
+
+def stock_loss(objective, model, examples):
+    """On padded rows, with logits for every position, and by the model's own loss where it has one."""
+    name, ids = objective.config.name, _rows([e.input_ids for e in examples], objective.vocabulary.pad_id)
+    is_real = _rows([[1] * len(e.input_ids) for e in examples], 0)
+    ends_a = torch.tensor([e.second_segment or len(e.input_ids) for e in examples])
+    at = torch.arange(ids.shape[1])
+    inputs = {"input_ids": ids, "attention_mask": is_real}
+    if getattr(model.config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = (at >= ends_a[:, None]) * is_real
+
+    def by_hand(logits, term):
+        return functional.cross_entropy(logits.flatten(0, 1), _labels(examples, term, ids).flatten())
+
+    def per_row(term):
+        return torch.tensor([example.targets[term].labels[0] for example in examples])
+
+    if examples[0].decoder_ids is not None:
+        # The model makes the decoder's input from the labels.
+        return model(**inputs, labels=_rows([e.targets["lm"].labels for e in examples], -100)).loss
+    if name in ("lm", "bilm"):
+        return sum(by_hand(model(**inputs).logits, term) for term in objective.terms)
+    if name == "prefixlm":
+        seen = ((at < ends_a[:, None, None]) | (at <= at[:, None])) & is_real[:, None].bool()
+        inputs["attention_mask"] = torch.zeros(seen.shape).masked_fill(~seen, -1e9)[:, None]
+        return by_hand(model(**inputs).logits, "lm")
+    if name == "cls":
+        return model(**inputs, labels=per_row("cls")).loss
+    labels = _labels(examples, "mlm", ids)
+    if name == "cls_mlm":
+        output = model(**inputs, labels=labels, output_hidden_states=True)
+        classes = model.extra["classifier"](output.hidden_states[-1][:, 0])
+        return output.loss + functional.cross_entropy(classes, per_row("cls"))
+    if name == "electra":
+        generated = model.extra["generator"](**inputs, labels=labels)
+        logits = generated.logits[labels >= 0].detach().masked_fill(torch.tensor(objective.vocabulary.is_special), -1e9)
+        shares = torch.cat([torch.tensor(e.targets["draws"].labels) for e in examples]) / 2**24
+        filled = ids.masked_scatter(labels >= 0, (logits.softmax(-1).cumsum(-1) <= shares[:, None]).sum(-1))
+        is_replaced = (labels >= 0) & (filled != labels)
+        return generated.loss + 50 * model(**inputs | {"input_ids": filled}, labels=is_replaced.long()).loss
+    if name in ("bert", "albert"):
+        key = "sentence_order_label" if model.config.model_type == "albert" else "next_sentence_label"
+        inputs[key] = per_row(objective.terms[1])
+    return model(**inputs, labels=labels).loss
