@@ -67,9 +67,7 @@ def test_new_words_change_no_other_word(tmp_path, name):
 @pytest.mark.parametrize("source", ["model", "checkpoints/step-6"])
 @pytest.mark.parametrize(("preset", "reserved"), [("bert-tiny", 0), ("roberta-tiny", 1)])
 def test_a_position_table_grows_by_repeating(workspace, source, preset, reserved):
-    first = workspace.train(
-        "first", model__name=preset, model__overrides=SHAPE | {"max_position_embeddings": 26}
-    )
+    first = workspace.train("first", model__name=preset, model__overrides=SHAPE | {"max_position_embeddings": 26})
     settings = {"model__name": first.output / source, "data__max_length": 60, "optimizer__lr": 0}
     with pytest.raises(UserError, match="raise max_position_embeddings"):
         workspace.train(**settings, model__overrides={})

@@ -68,7 +68,7 @@ def _own_ids(sample: list[Record], conventions: Conventions) -> np.ndarray:
         return order
     masked = Counter(token for record in sample for token in record.ids[record.masked_positions].tolist())
     seen = [sample[0].ids[0], sample[0].ids[-1], *(token for token, _ in masked.most_common(1))]
-    own = [vocabulary.cls_id, vocabulary.sep_id, vocabulary.mask_id]
+    own = [vocabulary.cls_id, vocabulary.sep_id, vocabulary.mask_id or 0]
     if sorted(seen) == sorted(own):  # appended to a SentencePiece model, in an order that varies
         order[seen] = own
     elif seen[0] == _CLS_AFTER_SWAPS != vocabulary.cls_id and conventions.unknown_id is not None:
