@@ -51,7 +51,7 @@ def gradients(loss, model):
 
 @pytest.mark.parametrize(("objective", "preset"), CASES + CROSSINGS)
 def test_loss_and_gradients_equal_the_stock_model_and_sequences_stay_apart(workspace, objective, preset):
-    setup, examples = set_up(workspace, objective, preset)
+    setup, examples = set_up(workspace, objective, preset, objective__rtd_weight=2)
     model, task = setup.model, setup.inputs.objective
     family = setup.inputs.source.name.removesuffix("-tiny")
     assert model.is_packed == (family in [*PACKED, "gpt2"])
@@ -71,10 +71,8 @@ def test_loss_and_gradients_equal_the_stock_model_and_sequences_stay_apart(works
         if hasattr(module, "config"):
             module.config._attn_implementation = "eager"
     theirs = stock_loss(task, model.stock, examples)
-    # ELECTRA's loss is 50 times as large, and its rounding with it.
-    scale = max(task.weights)
-    torch.testing.assert_close(ours / scale, theirs / scale, rtol=0, atol=1e-5)
-    torch.testing.assert_close(gradients(theirs, model.stock), our_gradients, rtol=0, atol=1e-5 * scale)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+    torch.testing.assert_close(gradients(theirs, model.stock), our_gradients, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(

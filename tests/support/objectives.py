@@ -92,7 +92,10 @@ def stock_loss(objective, model, examples):
         shares = torch.cat([torch.tensor(e.targets["draws"].labels) for e in examples]) / 2**24
         filled = ids.masked_scatter(labels >= 0, (logits.softmax(-1).cumsum(-1) <= shares[:, None]).sum(-1))
         is_replaced = (labels >= 0) & (filled != labels)
-        return generated.loss + 50 * model(**inputs | {"input_ids": filled}, labels=is_replaced.long()).loss
+        return (
+            generated.loss
+            + objective.config.rtd_weight * model(**inputs | {"input_ids": filled}, labels=is_replaced.long()).loss
+        )
     if name in ("bert", "albert"):
         key = "sentence_order_label" if model.config.model_type == "albert" else "next_sentence_label"
         inputs[key] = per_row(objective.terms[1])
