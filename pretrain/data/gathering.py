@@ -62,12 +62,16 @@ def gather(
             placed += [(n if len(stored) > 1 else None, file, s) for n, shards in enumerate(stored) for s in shards]
         else:
             placed.append((_epoch_of(file, made[file], cache), file, made[file]))
+    if empty := [file for _, file, shard in placed if not shard.records]:
+        # Spark and filtering jobs leave empty parts. A file that was named alone is more likely a mistake.
+        if len(empty) == len(placed) or not re.search(r"\d\d", empty[0].parts[-1]):
+            raise UserError(f"{key}: {empty[0]} holds no text.", "Remove it from the list, or fill it.")
+        log.warning("%s: %d numbered files hold no text, such as %s", key, len(empty), empty[0])
+        placed = [entry for entry in placed if entry[2].records]
     is_in_turn = all(epoch is not None for epoch, _, _ in placed)
     epochs: dict[int, list[Shard]] = defaultdict(list)
     kinds: dict[bool, DataFile] = {}
     for epoch, file, shard in placed:
-        if not shard.records:
-            raise UserError(f"{key}: {file} holds no text.", "Remove it from the list, or fill it.")
         kinds.setdefault(SECOND_SEGMENT in shard.layout, file)
         epochs[(epoch or 0) if is_in_turn else 0].append(shard)
     if len(kinds) > 1:

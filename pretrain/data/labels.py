@@ -28,6 +28,8 @@ def find_classes(shards: Sequence[Shard], cache: Cache) -> dict[str, int]:
         names.update(json.loads(cache.get("classes", shard.footer_digest, collect).read_text()))
     if "" in names:
         raise UserError("The data has no labels.", "Give a table with a column `label`, or set data.label_column.")
+    if "-1" in names and "0" in names:
+        raise UserError("Some records have the label -1, which often means none.", "Remove them, or name the classes.")
     if all(name.isdecimal() and len(name) < 6 and name == str(int(name)) for name in names) and len(names) > 1:
         return {str(number): number for number in range(max(map(int, names)) + 1)}
     if not 2 <= len(names) <= MAX_CLASSES:

@@ -32,7 +32,7 @@ SAMPLE_CHARACTERS = 100_000_000
 _UNIGRAM_CHARACTERS = 20_000_000
 """Its trainer holds a suffix array of the whole sample."""
 _LEAST_FILES = 100
-_METHOD = 2
+_METHOD = 3
 
 Sample = Callable[[], Iterator[str]]
 

@@ -16,19 +16,26 @@ from pretrain.storage.text import read_text
 
 MANIFEST = "pretrain-store.json"
 FORMAT = 1
+TARGET_TOKENIZER = "target_tokenizer"
 
 Epochs = Sequence[Sequence[Shard]]
 """The shards of each epoch, which repeat. Most sources have one epoch."""
 
 
 def write_store(
-    epochs: Epochs, tokenizer: transformers.PreTrainedTokenizerBase, vocabulary: Vocabulary, cache: Cache
+    epochs: Epochs,
+    tokenizer: transformers.PreTrainedTokenizerBase,
+    vocabulary: Vocabulary,
+    cache: Cache,
+    target: transformers.PreTrainedTokenizerBase | None = None,
 ) -> Path:
     names = [[f"{shard.path.stem}.shard" for shard in shards] for shards in epochs]
 
     def write(draft: Path) -> None:
         try:
             tokenizer.save_pretrained(draft / "tokenizer")
+            if target is not None:
+                target.save_pretrained(draft / TARGET_TOKENIZER)
         except Exception as error:  # `tokenizers` reports a full disk as a plain Exception
             raise OSError(str(error)) from error
         for name, path in {f"{shard.path.stem}.shard": shard.path for shards in epochs for shard in shards}.items():

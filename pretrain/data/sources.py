@@ -13,12 +13,12 @@ from pretrain.errors import UserError
 from pretrain.storage import remote
 
 _COMPANION = re.compile(
-    r"[._].*|(README|LICEN[CS]E)(\.\w+)?|epoch_\d+_metrics\.json"
+    r"\..*|_SUCCESS|_(common_)?metadata|_(started|committed)_.*|(README|LICEN[CS]E)(\.\w+)?|epoch_\d+_metrics\.json"
     r"|dataset_(infos?|dict)\.json|state\.json|cache-.*\.arrow"
     r"|vocab\.(txt|json)|merges\.txt|tokenizer(_config)?\.json|special_tokens_map\.json"
 )
 _NUMBERED = re.compile(r"(part-|epoch_)(\d+)")
-_EXAMPLES = re.compile(r"epoch_\d+\.json.*|.*\.(npz|tfrecords?|hdf5|h5|pt)")
+_EXAMPLES = re.compile(r"epoch_\d+\.json.*|.*\.(npz|tfrecords?|ofrecord|hdf5|h5|pt)(\.gz|-\d+-of-\d+)?")
 _SPLIT_SETS = "dataset_dict.json"
 
 log = logging.getLogger(__name__)

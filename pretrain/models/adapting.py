@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 import transformers
@@ -47,7 +47,18 @@ def copy_into(parameter: torch.Tensor, name: str, stored: torch.Tensor, reserved
 def add_words(model: transformers.PreTrainedModel, former_pieces: Mapping[int, list[int]]) -> None:
     """Each new word starts from the mean of the pieces that spelt it, as an input and as an output."""
     output = model.get_output_embeddings()
-    tables = [model.get_input_embeddings().weight, *(output.parameters() if output else ())]
+    embeddings = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding) and "pos" not in n]
+    tables = [m.weight for _, m in embeddings if m.num_embeddings == model.config.vocab_size]
+    tables += output.parameters() if output else ()
     for table in dict.fromkeys(tables):
         for new_id, pieces in former_pieces.items():
             table[new_id] = table[pieces].mean(0)
+
+
+def untie(model: torch.nn.Module, names: Container[str]) -> None:
+    """Give each named parameter values of its own. A config does not always say that its weights are untied."""
+    first_names = dict(model.named_parameters())
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name in names and name not in first_names:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(parameter.detach().clone()))

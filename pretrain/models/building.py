@@ -14,7 +14,7 @@ import transformers
 
 from pretrain.data.tokenizer import Vocabulary
 from pretrain.errors import UserError, brief, suggest
-from pretrain.models.adapting import copy_into
+from pretrain.models.adapting import copy_into, untie
 from pretrain.models.presets import PRESETS
 from pretrain.storage.text import read_text
 
@@ -22,6 +22,7 @@ _WHAT_NAMES_A_MODEL = (
     "Give a preset, a config file, a folder, or a hub id with its owner (google-bert/bert-base-cased)."
 )
 
+_TIED = "tie_word_embeddings"
 _POSITIONS = "max_position_embeddings"
 
 log = logging.getLogger(__name__)
@@ -170,9 +171,16 @@ def load_model(
         log.warning("%s lacks these weights, which start at random: %s", name, ", ".join(missing))
     if unused := sorted(key for key in report["unexpected_keys"] if ".layer" in key):
         log.warning("%d weights of %s are left out, such as %s", len(unused), name, unused[0])
-    if all(getattr(config, size, None) == getattr(model.config, size, None) for size in ("vocab_size", _POSITIONS)):
+    if all(
+        getattr(config, size, None) == getattr(model.config, size, None) for size in ("vocab_size", _POSITIONS, _TIED)
+    ):
+        with torch.device("meta"):  # loading makes frozen parameters trainable
+            frozen = [n for n, p in build_model(model_class, config, seed).named_parameters() if not p.requires_grad]
+        for key in frozen:
+            model.get_parameter(key).requires_grad_(False)
         return model
     grown, weights = build_model(model_class, config, seed), model.state_dict()
+    untie(grown, dict(model.named_parameters()))
     for key, tensor in grown.state_dict(keep_vars=True).items():
         is_computed = not tensor.requires_grad and "positions" in key  # sinusoids
         if not is_computed and not copy_into(tensor, key, weights[key], reserved_rows(grown)):
@@ -187,6 +195,8 @@ def _as_stored(
     if stored:
         original = type(config).from_dict(copy.deepcopy(dict(stored)))
         fitting.vocab_size = min(original.vocab_size, config.vocab_size)
+        if getattr(original, _TIED, False):  # so that a head that is being untied starts from the embeddings
+            setattr(fitting, _TIED, True)
         if getattr(original, _POSITIONS, math.inf) < getattr(config, _POSITIONS, 0):
             setattr(fitting, _POSITIONS, getattr(original, _POSITIONS))
     return fitting

@@ -9,8 +9,10 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from pretrain.models.adapting import untie
 from pretrain.models.building import first_position
 
+UNTRAINED_FILE = "untrained.safetensors"
 EXTRA = "extra"
 """The stock model's attribute that holds an objective's own modules while it trains."""
 
@@ -25,8 +27,10 @@ def write_model(
     """`weights` has each tied parameter once, under its first name."""
     with torch.device("meta"):
         model = model_class._from_config(copy.deepcopy(config), dtype=torch.float32)  # type: ignore[attr-defined]
+    untie(model, weights)
     first_names = {parameter: name for name, parameter in model.named_parameters()}
     state = {name: weights[first_names.get(tensor, name)] for name, tensor in model.state_dict(keep_vars=True).items()}
+    assert weights.keys() <= state.keys(), f"would lose {weights.keys() - state.keys()}"
     if positions := getattr(config, "max_position_embeddings", None):
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions - first_position(model))
     model.save_pretrained(folder, state_dict=state)

@@ -32,6 +32,8 @@ class Objective:
 
     terms: ClassVar[tuple[str, ...]] = ("mlm",)
     """The loss terms. The loss is the sum of their means."""
+    carried: ClassVar[tuple[str, ...]] = ()
+    """Keys of an example's targets that are no loss term."""
     default_model: ClassVar[str] = "bert-tiny"
     shortest: ClassVar[int] = 3
     """The least `data.max_length`."""
@@ -51,8 +53,8 @@ class Objective:
         self.max_length = max_length
         self.classes: dict[str, int] = {}
         self.masker = Masker(config, vocabulary, config.masking or self.default_masking)
-        if self.needs_mask_token and vocabulary.mask_id is None:
-            raise self.refusal("a mask token, which the tokenizer lacks", "Use a masked language model's tokenizer.")
+        if self.needs_mask_token:
+            self._require_mask_token()
 
     def corrupt(self, text: Text, draws: np.random.Generator) -> Example:
         """Use no randomness but `draws`, and do not change `text`."""
@@ -63,6 +65,7 @@ class Objective:
 
     def mask(self, text: Text, draws: np.random.Generator) -> tuple[np.ndarray, Targets[np.ndarray]]:
         """The ids with the experiment's masking applied, and what was hidden."""
+        self._require_mask_token()
         return text.stored_mask or self.masker(text, draws)
 
     @property
@@ -119,6 +122,10 @@ class Objective:
             yield
         finally:
             scheduled_rate.reset(token)
+
+    def _require_mask_token(self) -> None:
+        if self.vocabulary.mask_id is None:
+            raise self.refusal("a mask token, which the tokenizer lacks", "Use a masked language model's tokenizer.")
 
     def refusal(self, need: str, remedy: str) -> UserError:
         return UserError(f"objective.name: {self.config.name} needs {need}.", remedy)

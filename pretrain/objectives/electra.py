@@ -12,13 +12,14 @@ import torch
 import transformers
 
 from pretrain.models.batch import Example, PackedBatch, Targets
-from pretrain.models.building import load_model
+from pretrain.models.building import ModelSource, load_model
 from pretrain.models.exporting import take_extra, write_model
 from pretrain.models.packed import PackedModel
 from pretrain.objectives.base import Objective, Prediction, unfit_model
 from pretrain.objectives.texts import Text
 
 _DRAW_LEVELS = 1 << 24
+_SHARED_FIELDS = ("vocab_size", "max_position_embeddings", "hidden_dropout_prob", "attention_probs_dropout_prob")
 _WORDS = "electra.embeddings.word_embeddings.weight"
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 class ReplacedTokenDetection(Objective):
     terms = ("mlm", "rtd")
+    carried = ("draws",)
     default_model = "electra-tiny"
     needs_mask_token = True
     length_change = 0
@@ -113,4 +115,7 @@ class ReplacedTokenDetection(Objective):
         if not Path(source, "generator").is_dir():
             log.warning("%s has no generator/, so the generator starts at random", source)
             return None
-        return load_model(transformers.ElectraForMaskedLM, self._narrowed(model.config), f"{source}/generator", 0)
+        stored = ModelSource.find(f"{source}/generator")
+        sizes = {name: getattr(model.config, name) for name in _SHARED_FIELDS}
+        self._generator_config = stored.config(sizes, None)
+        return load_model(transformers.ElectraForMaskedLM, self._generator_config, stored.name, 0, stored.fields)

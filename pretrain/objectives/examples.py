@@ -49,8 +49,9 @@ class CorruptedTexts:
     def _check(self, example: Example) -> None:
         """A user's objective whose names do not match would train on nothing, in silence."""
         objective = self._objective
-        if not isinstance(example, Example) or not example.targets.keys() & set(objective.terms):
+        keys = set(example.targets) if isinstance(example, Example) else set()
+        if not keys or not keys <= {*objective.terms, *objective.carried}:
             raise UserError(
-                f"objective.name: {objective.config.name} gave no Example with targets for {objective.terms}.",
+                f"objective.name: {objective.config.name} gave targets for {sorted(keys)}, not {objective.terms}.",
                 "Key the targets by the names in `terms`.",
             )

@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
+import torch
 import transformers
 
 from pretrain.data.corpus import Corpus
 from pretrain.data.cuts import Windows
 from pretrain.data.tokenizer import Vocabulary
-from pretrain.models.batch import Example, Targets
+from pretrain.models.batch import Example, PackedBatch, Targets
+from pretrain.models.packed import PackedModel
 from pretrain.objectives.base import Objective, unfit_model
 from pretrain.objectives.texts import Text, Texts
 from pretrain.storage.cache import Cache
@@ -34,6 +36,17 @@ class CausalLM(Objective):
     def configure(self, config: transformers.PreTrainedConfig) -> None:
         if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
             config.is_decoder = True
+
+    @torch.no_grad()
+    def bind(self, model: PackedModel) -> None:
+        """Some families have a causal class but another switch, and would read their answers."""
+        ordinary = np.flatnonzero(~self.vocabulary.is_special)
+        rows = [PackedBatch.of([Example(ordinary[[0, 0, last]])], ()) for last in (0, -1)]
+        kernel, model.kernel = model.kernel, "plain"  # the model is not on its device yet
+        first, second = (model.eval()(row, torch.arange(2)).logits for row in rows)
+        model.train().kernel = kernel
+        if not torch.allclose(first, second, rtol=0, atol=1e-6):
+            raise unfit_model(model.stock.config, "a causal model", "gpt2-base")
 
     def texts(self, corpus: Corpus, seed: int, cache: Cache) -> Texts:
         return _OverlappingWindows(corpus, self.vocabulary, self.max_length - 1, cache)

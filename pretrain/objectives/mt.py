@@ -23,6 +23,8 @@ class Translation(SequenceToSequence):
             config.share_encoder_decoder_embeddings, config.decoder_vocab_size = False, target.size
             config.decoder_start_token_id = config.bos_token_id = target.cls_id
             config.eos_token_id = config.forced_eos_token_id = target.sep_id
+        elif not getattr(config, "share_encoder_decoder_embeddings", True):
+            raise self.refusal("the tokenizer of this model's decoder", "Name it in tokenizer.target.")
         super().configure(config)
 
     def texts(self, corpus: Corpus, seed: int, cache: Cache) -> Texts:

@@ -39,4 +39,4 @@ class RecordTexts:
         # The longer side gives way first.
         kept = min(end - begin, max((room - 1) // 2, room - 1 - len(second)))
         ids = wrap(objective.vocabulary, corpus.tokens(begin, begin + kept), second[: room - 1 - kept])
-        return Text(np.asarray(ids), kept + 2, label)
+        return Text(np.asarray(ids), kept + 1 + objective.vocabulary.has_start, label)

@@ -12,7 +12,10 @@ import numpy as np
 
 from pretrain.data.readers.base import optional_library
 from pretrain.data.tokenizer import Vocabulary
+from pretrain.errors import UserError
 
+_HALF_LETTERS = 100
+"""A byte-level vocabulary has at least 128 pieces that are no whole letter."""
 _HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002ffff]+")
 
 
@@ -26,6 +29,8 @@ class WordFinder:
         self._may_be_continued = is_plain & np.array([_is_letter(surface[-1:]) for surface in surfaces])
         # SentencePiece may spell a word's leading space as a piece of its own.
         self._may_be_continued |= np.array([surface == " " for surface in surfaces])
+        if segmenter and sum("\ufffd" in surface for surface in surfaces) > _HALF_LETTERS:
+            raise UserError("objective.segmenter cannot group byte-level pieces.", "Set data.words_column instead.")
         self._segment = _jieba() if segmenter else None
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:

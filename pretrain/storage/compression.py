@@ -24,13 +24,19 @@ FREE_BYTES = 1 << 26
 
 _OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": lambda raw: _to_the_end(bz2.BZ2File(raw)),
+    rb"\xfd7zXZ\x00": lambda raw: _to_the_end(lzma.LZMAFile(raw)),  # noqa: SIM115
     # Large public dumps are written with `zstd --long=31`.
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: zstd.open(
         raw, options={zstd.DecompressionParameter.window_log_max: 31}
     ),
 }
+
+
+def _to_the_end(stream: Any) -> Any:
+    """Left alone, these take damage at the start of a later stream for the end of the file."""
+    stream._buffer.raw._trailing_error = ()
+    return stream
 
 
 def check_expansion(name: object, stored: int, expanded: int) -> None:

@@ -1,5 +1,6 @@
 """Opening the text files that users bring, and showing their text."""
 
+import codecs
 import io
 import json
 from collections.abc import Iterator
@@ -23,7 +24,8 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 @contextmanager
 def decoded(raw: io.BufferedReader, name: object, encoding: str | None, remedy: str) -> Iterator[TextIO]:
     """UTF-8, or the Unicode form that a byte-order mark names, with any line ending."""
-    with io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek(4))) as text:
+    is_marked = raw.peek(4).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    with io.TextIOWrapper(raw, encoding if encoding and not is_marked else json.detect_encoding(raw.peek(4))) as text:
         try:
             yield text
         except UnicodeDecodeError as error:

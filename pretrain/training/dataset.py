@@ -10,7 +10,7 @@ from pretrain.data.holdout import hold_out
 from pretrain.data.labels import find_classes
 from pretrain.data.mixing import Mixture, Order
 from pretrain.data.order import Stream, derive_seed
-from pretrain.data.store import SENTENCE_ENDS, TARGET
+from pretrain.data.store import LABEL_NAME, SENTENCE_ENDS, TARGET
 from pretrain.errors import UserError
 from pretrain.objectives.base import Objective
 from pretrain.objectives.examples import CorruptedTexts, Examples
@@ -42,7 +42,8 @@ def build_data(
     def examples(corpus: Corpus, seed: int) -> Examples:
         if corpus.is_ready_made:
             return CorruptedTexts(objective, objective.stored_texts(StoredTexts(objective, corpus)), seed)
-        if objective.needs_column and any(TARGET not in shard.layout for shard in corpus.shards):
+        kinds = {"label" if LABEL_NAME in s.layout else "target" if TARGET in s.layout else None for s in corpus.shards}
+        if objective.needs_column and kinds != {objective.needs_column}:
             raise objective.refusal(f"a {objective.needs_column} for each text", "Prepare a table with this objective.")
         if objective.needs_sentences and any(SENTENCE_ENDS not in shard.layout for shard in corpus.shards):
             raise UserError(

@@ -20,6 +20,8 @@ _FREE_FIELDS = (
     "label",  # the classes are compared with the data
 )
 
+_FREE_IN_A_SECOND_STAGE = ("n_positions", "max_position", "rope", "is_decoder")
+
 _FIXED = {
     "weights": ("model", "heads", "tokenizer"),
     "optimizer": ("model", "heads", "tokenizer", "optimizer"),
@@ -73,11 +75,7 @@ def check_identity(stored: dict[str, Any], now: dict[str, Any], purpose: str, or
     """`purpose` is "resume", or a value of `start.restore`."""
     if purpose == "weights":  # a second stage may take longer rows
         now = now | {
-            "model": {
-                k: v
-                for k, v in now["model"].items()
-                if "positions" not in k and "max_position" not in k and "rope" not in k
-            }
+            "model": {k: v for k, v in now["model"].items() if not any(free in k for free in _FREE_IN_A_SECOND_STAGE)}
         }
     differences = list(_differences(stored, now, _FIXED[purpose]))
     if not differences:
@@ -86,7 +84,7 @@ def check_identity(stored: dict[str, Any], now: dict[str, Any], purpose: str, or
         "resume": "Undo that, or choose another output. There, start.checkpoint can take over this run's weights.",
         "everything": "Undo that, or set start.restore: optimizer or weights.",
         "optimizer": "Undo that, or set start.restore: weights.",
-        "weights": "Leave model.name, model.overrides and tokenizer.name out, to use the checkpoint's own.",
+        "weights": "Use the checkpoint's own model and tokenizer, or start from that run's model/ in model.name.",
     }
     raise UserError("\n".join([f"The experiment does not fit {origin}:", *differences[:6]]), remedies[purpose])
 

@@ -12,6 +12,7 @@ from pretrain.data.files import DataFile
 from pretrain.data.gathering import Source, gather, is_store
 from pretrain.data.growing import grow
 from pretrain.data.learning import learn_tokenizer, sample_text
+from pretrain.data.prepared import TARGET_TOKENIZER
 from pretrain.data.readers.base import ReadOptions
 from pretrain.data.readers.examples import Conventions
 from pretrain.data.sharding import Sharder, ShowProgress
@@ -53,6 +54,8 @@ class Inputs:
             raise UserError(
                 f"data.max_length is {data.max_length}.", f"It must be at least {objective_class.shortest}."
             )
+        if data.words_column and (objective_class.needs_column or experiment.objective.name in ("bart", "gsg")):
+            raise UserError(f"{experiment.objective.name} cannot use data.words_column.", "Use objective.segmenter.")
         self.source = ModelSource.find(model_name)
         unsized = self.source.config(experiment.model.overrides, None)
         self.model_class = objective_class.model_class(unsized)
@@ -136,7 +139,14 @@ class Inputs:
         if not needed:
             log.warning("data.target_column is stored, but %s does not train on it", self._experiment.objective.name)
         name, key = self._experiment.tokenizer.target, "tokenizer.target"
-        return load_tokenizer(stage(name, key, self._cache), key=key) if name else self.tokenizer
+        stores = [file.local_folder(self._cache) / TARGET_TOKENIZER for file in filter(is_store, self._train_files)]
+        kept = [folder for folder in (*stores, Path(self.source.name, TARGET_TOKENIZER)) if needed and folder.is_dir()]
+        name = stage(name, key, self._cache) if name else str(kept[0]) if kept else None
+        target = load_tokenizer(name, key=key) if name else self.tokenizer
+        for folder in kept:
+            if load_tokenizer(str(folder), key=key).get_vocab() != target.get_vocab():
+                raise UserError(f"{folder.parent} was made with another target tokenizer.", f"Set {key} to {folder}.")
+        return target
 
     def _warn_of_foreign_tokenizer(self) -> None:
         try:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from pretrain.checkpoints.finding import is_checkpoint_or_run, open_named
 from pretrain.checkpoints.format import Checkpoint, RunState
@@ -14,9 +15,9 @@ from pretrain.config import Experiment
 from pretrain.distributed import Ranks
 from pretrain.engine.state import WEIGHT
 from pretrain.errors import UserError
-from pretrain.models.adapting import add_words, copy_into, deep_init
+from pretrain.models.adapting import add_words, copy_into, deep_init, untie
 from pretrain.models.building import build_model, load_model, reserved_rows
-from pretrain.models.exporting import EXTRA
+from pretrain.models.exporting import EXTRA, UNTRAINED_FILE
 from pretrain.models.presets import PRESETS
 from pretrain.objectives import find_objective
 from pretrain.storage.cache import Cache
@@ -73,6 +74,12 @@ class Origin:
             model = build_model(inputs.model_class, inputs.config, seed)
             if experiment.model.deep_init:
                 deep_init(model)
+        if experiment.model.deep_init and is_loaded:
+            log.warning("model.deep_init has no effect on loaded weights")
+        if experiment.model.overrides.get("tie_word_embeddings") is False:
+            untie(model, ["lm_head.weight"])  # which T5's config does not do
+        if self.checkpoint:
+            untie(model, {key.removeprefix(f"{WEIGHT}/") for key in self.checkpoint.shapes})
         if extra := inputs.objective.extra_modules(model, source.name if is_loaded else None):
             setattr(model, EXTRA, torch.nn.ModuleDict(extra))
         if self.checkpoint:
@@ -83,6 +90,11 @@ class Origin:
     def _fit_weights(self, model: transformers.PreTrainedModel, checkpoint: Checkpoint) -> None:
         """Check the shapes. Copy the values too, unless the engine will read just its own slices of them."""
         fresh = []
+        if (file := checkpoint.path / UNTRAINED_FILE).exists():
+            own = model.state_dict()
+            for name, tensor in load_file(file).items():
+                if name in own and own[name].shape == tensor.shape:
+                    own[name].copy_(tensor)
         for name, parameter in (entry for entry in model.named_parameters() if entry[1].requires_grad):
             key = f"{WEIGHT}/{name}"
             shape = checkpoint.shapes.get(key)

@@ -50,7 +50,14 @@ def prepare(experiment: Experiment) -> Prepared:
             data = inputs.read_data(ranks.rank, ranks.size, console.show_progress)
             cache = Cache(experiment.data.cache)
             stores = [
-                str((source.store or write_store(source.epochs, inputs.tokenizer, inputs.vocabulary, cache)).absolute())
+                str(
+                    (
+                        source.store
+                        or write_store(
+                            source.epochs, inputs.tokenizer, inputs.vocabulary, cache, inputs.target_tokenizer
+                        )
+                    ).absolute()
+                )
                 for source in data.sources
             ]
     notes = [shard.notes for source in data.sources for shard in source.shards]

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from pretrain.config import Experiment
@@ -16,7 +17,7 @@ from pretrain.data.sources import absolute, as_list
 from pretrain.engine.settings import EngineSettings
 from pretrain.errors import redact
 from pretrain.experiment_files import dump_experiment
-from pretrain.models.exporting import save_tokenizer
+from pretrain.models.exporting import UNTRAINED_FILE, save_tokenizer, save_weights
 from pretrain.models.presets import PRESETS
 from pretrain.storage.atomic import write_json, write_text, writing
 from pretrain.training.inputs import Inputs
@@ -55,11 +56,13 @@ def shared_settings(experiment: Experiment, settings: EngineSettings) -> dict[st
     return {key: value for key, value in flat.items() if key not in places} | {"the engine": settings.describe()}
 
 
-def model_files(inputs: Inputs) -> dict[str, bytes]:
-    """The config and the tokenizer, which make a checkpoint usable on its own."""
+def model_files(inputs: Inputs, untrained: dict[str, torch.Tensor]) -> dict[str, bytes]:
+    """The config, the tokenizer and what no optimizer holds, which make a checkpoint usable on its own."""
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as scratch:
         inputs.config.save_pretrained(scratch)
         save_tokenizer(inputs.tokenizer, Path(scratch))
+        if untrained:
+            save_weights(untrained, Path(scratch, UNTRAINED_FILE))
         return {file.name: file.read_bytes() for file in Path(scratch).iterdir() if file.is_file()}
 
 

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from pretrain import distributed
@@ -76,7 +76,7 @@ def _train(
             f"Choose another output, with model.name: {folder.location}/model.",
         )
     setup.ranks.pulse.is_watched = True  # the long, uneven work is done, and the devices are about to communicate
-    saver = Saver(folder.history, setup.experiment.checkpoint, model_files(setup.inputs), setup.ranks)
+    saver = Saver(folder.history, setup.experiment.checkpoint, model_files(setup.inputs, setup.untrained), setup.ranks)
     loop = assemble(setup, resources.enter_context(closing(saver)), console, callbacks, started, resources)
     _restore(setup, loop)
     with loop.stop_requests.listening():
@@ -137,7 +137,10 @@ def _export(setup: Setup, loop: Loop) -> None:
                 weights |= setup.untrained
                 inputs.objective.export_extras(draft, weights, inputs.tokenizer)
                 write_model(draft, inputs.model_class, inputs.config, weights, inputs.tokenizer)
-                if setup.experiment.tokenizer.target:
+                if setup.model.stock.can_generate():
+                    with suppress(ValueError):  # a stored one may hold settings that transformers now refuses
+                        setup.model.stock.generation_config.save_pretrained(draft)
+                if inputs.objective.target_vocabulary.fingerprint != inputs.vocabulary.fingerprint:
                     save_tokenizer(inputs.target_tokenizer, draft / "target_tokenizer")
             folder.mark_finished(loop.state())
     log.info("Finished at step %d. The model is in %s/model", loop.progress.steps, folder.location)

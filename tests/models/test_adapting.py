@@ -76,3 +76,10 @@ def test_a_position_table_grows_by_repeating(workspace, source, preset, reserved
         next(w for key, w in workspace.weights(run).items() if "position_emb" in key) for run in ("first", "run")
     )
     assert torch.equal(new, torch.cat([old, old[reserved:], old[reserved : 2 * reserved + 10]]))
+
+
+def test_a_loaded_head_is_untied_from_the_embeddings_that_it_had(workspace):
+    first = workspace.train("first", eval_every=6)
+    settings = {"model__name": first.output / "model", "model__overrides": {"tie_word_embeddings": False}}
+    assert workspace.train(**settings, optimizer__lr=0, eval_every=6).eval_loss == pytest.approx(first.eval_loss)
+    assert "cls.predictions.decoder.weight" in workspace.weights()

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import pretrain
 from pretrain import UserError
@@ -135,6 +135,31 @@ def test_labels_and_second_texts_are_found(workspace, objective, name, content, 
     assert objective != "cls" or example.targets["cls"].labels == [1]
 
 
+@pytest.mark.parametrize("objective", ["t5", "mt"])
+def test_a_loaded_models_own_head_and_buffers_survive_resuming_and_export(workspace, objective):
+    settings = settings_for(workspace, objective) | {"steps": 4, "eval_every": 4}
+    folder = workspace.train("first", **settings).output / "model"
+    weights = load_file(folder / "model.safetensors")
+    # As Flan-T5 has a head that its config calls tied, and trained Marians a bias.
+    key, like = ("lm_head.weight", "shared.weight") if objective == "t5" else ("final_logits_bias",) * 2
+    save_file(weights | {key: torch.randn_like(weights[like])}, folder / "model.safetensors", {"format": "pt"})
+    settings |= {"model__name": folder, "model__overrides": {}}
+    whole = workspace.train("whole", **settings)
+    workspace.train(callbacks=[StopAfter(2)], **settings)
+    resumed = workspace.train(**settings)
+    assert resumed.eval_loss == whole.eval_loss
+    assert loss_of_export(workspace.experiment(**settings), resumed.output / "model") == pytest.approx(
+        whole.eval_loss, rel=1e-5
+    )
+
+
+def test_a_tokenizer_without_a_mask_token_is_refused(workspace):
+    folder = workspace.folder / "tokenizer"
+    transformers.BertTokenizer(str(workspace.vocabulary), mask_token=None).save_pretrained(folder)
+    with pytest.raises(UserError, match="needs a mask token"):
+        workspace.train(tokenizer__name=folder)
+
+
 def test_changed_labels_are_changed_data(workspace):
     settings = settings_for(workspace, "cls")
     workspace.train(callbacks=[StopAfter(1)], **settings)
@@ -147,6 +172,8 @@ def test_translation_into_a_vocabulary_of_its_own(workspace):
     (workspace.folder / "target.txt").write_text("\n".join([*PIECES[:6], *WORDS[:30][::-1]]))
     settings = settings_for(workspace, "mt") | {"tokenizer__target": workspace.folder / "target.txt", "eval_every": 6}
     result = workspace.train(**settings)
+    again = settings | {"model__name": result.output / "model", "tokenizer__target": None, "optimizer__lr": 0}
+    assert workspace.train("again", **again).eval_loss == pytest.approx(result.eval_loss, rel=1e-5)
     assert load(AUTO["mt"], result.output / "model").lm_head.out_features == 36
     assert len(transformers.AutoTokenizer.from_pretrained(result.output / "model/target_tokenizer")) == 36
     assert loss_of_export(workspace.experiment(**settings), result.output / "model") == pytest.approx(

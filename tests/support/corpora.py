@@ -57,7 +57,7 @@ def records(path, objective="bert", pieces=PIECES, **options):
     vocabulary = Vocabulary(len(ids), *roles, is_special=np.zeros(len(ids), bool), fingerprint="")
     reading = Reading(path, ReadOptions(**options))
     found = format_of(reading).records(reading, Conventions(vocabulary, ids, ids["[UNK]"], objective))
-    return [[field.tolist() if isinstance(field, np.ndarray) else field for field in record] for record in found]
+    return [[field.tolist() if isinstance(field, np.ndarray) else field for field in record[:5]] for record in found]
 
 
 def _written(write):

@@ -22,6 +22,7 @@ from pretrain.data.readers import (
     word_pieces,
 )
 from pretrain.data.readers.base import Passage, Reading
+from pretrain.data.readers.columns import plain
 from pretrain.data.readers.examples import Conventions, Record
 from pretrain.errors import UserError
 from pretrain.storage import compression
@@ -78,7 +79,7 @@ READERS = (
 
 def suffix_of(name: str) -> str:
     """The ending that tells the format: that before a compression's."""
-    path = PurePath(name.lower())
+    path = PurePath(re.sub(r"-\d+-of-\d+$", "", name.lower()))
     return (path.with_suffix("") if path.suffix in compression.SUFFIXES else path).suffix
 
 
@@ -122,10 +123,21 @@ def read_passages(reading: Reading) -> Iterator[Passage]:
             "Set tokenizer.name to the vocabulary that it was made with.",
         )
     read, options = found.passages, reading.options
-    if read is plain_text.read and (options.needs_column or options.words_column):
+    if read is plain_text.read and (options.needs_column or options.words_column or _has_header(reading)):
         read = delimited.read  # UER's corpora are tables, whatever they are called
     for text, ends_document, *others in read(reading):
         yield Passage(_composed(text), ends_document, *(other and _composed(other) for other in others))
+
+
+def _has_header(reading: Reading) -> bool:
+    """Excel saves "Unicode Text" as a table named .txt."""
+    with reading.text() as file:
+        cells = file.readline(_HEAD).split("\t")
+    return (
+        len(cells) > 1
+        and reading.options.text_column is not None
+        and plain(reading.options.text_column) in map(plain, cells)
+    )
 
 
 def _composed(text: str) -> str:

@@ -29,7 +29,7 @@ def read(reading: Reading) -> Iterator[Passage]:
 
 
 def needed_columns(reading: Reading, schema: Any) -> list[str]:
-    like_a_record = {field.name: "words" if "string" in str(field.type) else None for field in schema}
+    like_a_record = {field.name: "words" if "string" in str(field.type) else 0 for field in schema}
     try:
         names = [name for name in choose_columns(like_a_record, reading.options) if name]
     except BadRecord as bad:

@@ -30,7 +30,9 @@ def choose_column(record: Mapping[str, Any], wanted: str | int | None, key: str 
     if not names and wanted is None:
         worded = [name for name, value in record.items() if isinstance(value, str) and any(map(str.isalpha, value))]
         names = [name for name in record if plain(name) in LIKELY_NAMES]
-        names = names or [name for name in worded if not _NOT_TEXT.fullmatch(plain(name))]
+        # An empty or nested field may be where the text really is.
+        rivals = [n for n, v in record.items() if n in worded or v in ("", None) or (isinstance(v, list | dict) and v)]
+        names = names or [name for name in (rivals if worded else ()) if not _NOT_TEXT.fullmatch(plain(name))]
     if len(names) > 1:
         raise BadRecord(f"the text could be in any of {listed(names)}", f"Name one in {key}.")
     if not names:
@@ -65,7 +67,7 @@ def choose_columns(record: Mapping[str, Any], options: ReadOptions) -> Columns:
     if options.words_column:
         return Columns(choose_column(record, options.words_column, "data.words_column"), target, label)
     rest = record if options.text_column else {name: record[name] for name in record if name not in (label, target)}
-    first = next((name for name in rest if plain(name) in FIRST_NAMES), None) if target else None
+    first = next((name for guess in FIRST_NAMES for name in rest if plain(name) == guess), None) if target else None
     return Columns(choose_column(rest, options.text_column or first), target, label)
 
 

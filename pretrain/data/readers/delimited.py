@@ -16,6 +16,10 @@ _NO_DELIMITER = "\x1f"
 _HEAD_CHARACTERS = 1 << 20
 _HEAD_ROWS = 30
 _NAME = re.compile(r"([^\W\d][\w.-]{0,40})?")
+# Words are headings only with capitals, as in "Review Text": "first doc" is data.
+_HEADING = re.compile(rf"{_NAME.pattern}|[A-Z]\w*( [A-Z]\w*){{1,2}}")
+_TITLE_LINES = 5
+_QUOTE_ROWS = 100_000
 _NAME_IT = "Name the column in data.text_column or, if the file has no header, give its number from 1."
 
 
@@ -36,6 +40,8 @@ def read(reading: Reading) -> Iterator[Passage]:
     def as_record(cells: list[str]) -> dict[str, str]:
         if len(cells) < width or any(cells[width:]):
             raise BadRecord(f"{len(cells)} cells, but the table has {width} columns")
+        if any("\0" in cell for cell in cells):
+            raise BadRecord("a zero byte")
         return dict(zip(table.names, cells, strict=False))
 
     return documents(reading, "line", _numbered_rows(reading, table, is_quoted), as_record)
@@ -69,6 +75,16 @@ def _numbered_rows(reading: Reading, table: _Table, is_quoted: bool) -> Iterator
 
 def _has_bare_quotes(reading: Reading, table: _Table) -> bool:
     """Spreadsheets quote the cells of a TSV, and scripts do not: there a cell may go on after a quotation."""
+    # If every line is a whole row, no cell spans lines, and a quotation that seems to is dialogue.
+    lines = [
+        len(cells)
+        for _, cells in itertools.islice(_rows(reading, table, False), _QUOTE_ROWS)
+        if isinstance(cells, list) and cells
+    ]
+    if len(table.names) > 1 and set(lines) == {len(table.names)}:
+        rows = itertools.islice(_rows(reading, table, True), _QUOTE_ROWS)
+        if any("\n" in "".join(row) for _, row in rows if isinstance(row, list)):
+            return True
     return any(isinstance(row, csv.Error) and "expected after" in str(row) for _, row in _rows(reading, table, True))
 
 
@@ -86,12 +102,13 @@ def _find_table(reading: Reading) -> _Table:
         first = tables[0] if len(tables[0].names) > 1 else first  # tabs, however many commas the text has
         return _alone(_Table(first.delimiter, [str(number + 1) for number in range(len(first.names))], 0))
     known = LIKELY_NAMES if wanted is None else {plain(wanted)}
-    all_names = [first] if wanted is None and all(_NAME.fullmatch(name.strip()) for name in first.names) else []
     headers = [t for t in tables if known & set(map(plain, t.names)) and _may_be_header(t, tables)]
-    if not (headers := headers or [table for table in all_names if len(table.names) > 1]):
+    if wanted is None and not any(_filled(t) > 1 for t in headers):
+        headers = _headers_by_shape(tables) or headers
+    if not headers:
         missing = "no header with a column of text" if wanted is None else f"no column {wanted!r}"
         raise reading.error(f"line {first.header_lines}", f"{missing} (it has {listed(first.names)})", _NAME_IT)
-    table = max(headers, key=lambda table: (sum(map(bool, table.names)), -table.header_lines))
+    table = min(headers, key=lambda t: (sum(map(bool, t.names)) < 2, t.header_lines, -len(t.names)))
     if twice := [name for name in table.names if plain(name) in known and table.names.count(name) > 1]:
         raise reading.error(f"line {table.header_lines}", f"two columns are named {twice[0]!r}", "Rename one.")
     while not table.names[-1]:
@@ -104,7 +121,8 @@ def _implied_names(first_row: _Table, options: ReadOptions) -> list[str] | None:
     cells = [cell.strip() for cell in first_row.names]
     if options.text_column or options.target_column or options.label_column or options.words_column:
         return None
-    if options.needs_column == "label" and len(cells) in (2, 3) and cells[0].isdecimal():
+    is_named_class = len(cells) > 1 and " " not in cells[0] and not _HEADING.fullmatch(cells[1])
+    if options.needs_column == "label" and len(cells) in (2, 3) and (cells[0].isdecimal() or is_named_class):
         return ["label", "text", "text_b"][: len(cells)]
     if options.needs_column == "target" and len(cells) == 2 and plain(cells[1]) not in TARGET_NAMES:
         # Two bare names, such as `en` and `de`, are a header.
@@ -113,10 +131,27 @@ def _implied_names(first_row: _Table, options: ReadOptions) -> list[str] | None:
 
 
 def _may_be_header(table: _Table, tables: list[_Table]) -> bool:
-    """Not below a row of as many names, under which it is data that happens to say "text"."""
-    above = (t.names for t in tables if t.delimiter == table.delimiter and t.header_lines < table.header_lines)
-    width = len(table.names)
-    return not any(len(row) == width > 1 and all(name and _NAME.fullmatch(name) for name in row) for row in above)
+    """Not below a row of as many cells, under which it is data that happens to say "text"."""
+    above = [t for t in tables if t.delimiter == table.delimiter and t.header_lines < table.header_lines]
+    is_one_column = (
+        len(table.names) > 1 and [plain(name) for name in tables[0].names] == ["text"] and " " in "".join(table.names)
+    )
+    return not is_one_column and not any(len(t.names) == len(table.names) and _filled(t) > 1 for t in above)
+
+
+def _headers_by_shape(tables: list[_Table]) -> list[_Table]:
+    """The first row of several cells, if they are all short names and the rows below it are as wide."""
+    headers = []
+    for delimiter in _DELIMITERS:
+        rows = list(itertools.dropwhile(lambda t: _filled(t) < 2, (t for t in tables if t.delimiter == delimiter)))
+        is_table = rows and rows[0].header_lines <= _TITLE_LINES and len({len(t.names) for t in rows[:-1] or rows}) == 1
+        if is_table and all(_HEADING.fullmatch(name.strip()) for name in rows[0].names) and len(rows) > 1:
+            headers.append(rows[0])
+    return headers
+
+
+def _filled(table: _Table) -> int:
+    return sum(bool(name.strip()) for name in table.names)
 
 
 def _alone(table: _Table) -> _Table:

@@ -73,7 +73,7 @@ class Conventions:
             raise BadRecord(f"{len(ids)} tokens, but {len(segments)} segment ids")
         if label is None:
             raise BadRecord("no next-sentence label")
-        return self.record(ids, positions, labels, second, label)
+        return self.record(ids, positions, labels, second, integers([label])[0])
 
     def padded_pair(self, fields: Mapping[str, Any]) -> Record:
         """Google's fields. Lengths come from the masks, since a random replacement may be any id."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, TextIO
 
 from pretrain.data.readers import base
@@ -42,10 +42,18 @@ def records(reading: Reading) -> Iterator[tuple[int, Any]]:
 
 def _unwrapped(value: Any, reading: Reading) -> list[Any]:
     text_names = LIKELY_NAMES if reading.options.text_column is None else {plain(reading.options.text_column)}
-    if not isinstance(value, dict) or any(plain(k) in text_names and isinstance(v, str) for k, v in value.items()):
+
+    def has_text(record: dict[str, Any], names: Container[str]) -> bool:
+        return any(plain(name) in names and isinstance(entry, str) for name, entry in record.items())
+
+    if not isinstance(value, dict):
         return [value]
     arrays = [entry for entry in value.values() if isinstance(entry, list) and entry and isinstance(entry[0], dict)]
-    return arrays[0] if len(arrays) == 1 else [value]
+    if len(arrays) != 1:
+        return [value]
+    # Beside a list of records with `text`, a field like `comment` describes the file.
+    is_note = reading.options.text_column is None and has_text(arrays[0][0], {"text"}) and not has_text(value, {"text"})
+    return arrays[0] if is_note or not has_text(value, text_names) else [value]
 
 
 class _Window:
