@@ -127,7 +127,7 @@ def test_a_file_that_is_one_line_is_never_held_in_memory(tmp_path, name):
     (tmp_path / name).write_bytes(gzip.compress(line, 1) if name.endswith(".gz") else line)
     tracemalloc.start()
     try:
-        passages = [(len(text), ends) for text, ends, _ in read_passages(Reading(tmp_path / name, ReadOptions()))]
+        passages = [(len(text), ends) for text, ends, *_ in read_passages(Reading(tmp_path / name, ReadOptions()))]
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

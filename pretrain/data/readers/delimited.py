@@ -18,6 +18,7 @@ _HEAD_ROWS = 30
 _NAME = re.compile(r"([^\W\d][\w.-]{0,40})?")
 # Words are headings only with capitals, as in "Review Text": "first doc" is data.
 _HEADING = re.compile(rf"{_NAME.pattern}|[A-Z]\w*( [A-Z]\w*){{1,2}}")
+_FEW_WORDS = re.compile(r"([^\W\d][\w.():-]*( [\w.()-]+){0,3})?")
 _TITLE_LINES = 5
 _QUOTE_ROWS = 100_000
 _NAME_IT = "Name the column in data.text_column or, if the file has no header, give its number from 1."
@@ -103,7 +104,7 @@ def _find_table(reading: Reading) -> _Table:
         return _alone(_Table(first.delimiter, [str(number + 1) for number in range(len(first.names))], 0))
     known = LIKELY_NAMES if wanted is None else {plain(wanted)}
     headers = [t for t in tables if known & set(map(plain, t.names)) and _may_be_header(t, tables)]
-    if wanted is None and not any(_filled(t) > 1 for t in headers):
+    if wanted is None and not _is_lone_text(tables[0]) and not any(_filled(t) > 1 for t in headers):
         headers = _headers_by_shape(tables) or headers
     if not headers:
         missing = "no header with a column of text" if wanted is None else f"no column {wanted!r}"
@@ -131,12 +132,16 @@ def _implied_names(first_row: _Table, options: ReadOptions) -> list[str] | None:
 
 
 def _may_be_header(table: _Table, tables: list[_Table]) -> bool:
-    """Not below a row of as many cells, under which it is data that happens to say "text"."""
-    above = [t for t in tables if t.delimiter == table.delimiter and t.header_lines < table.header_lines]
-    is_one_column = (
-        len(table.names) > 1 and [plain(name) for name in tables[0].names] == ["text"] and " " in "".join(table.names)
-    )
-    return not is_one_column and not any(len(t.names) == len(table.names) and _filled(t) > 1 for t in above)
+    """Not below a row of as many short names, under which it is data that happens to say "text"."""
+    above = (t for t in tables if t.delimiter == table.delimiter and t.header_lines < table.header_lines)
+    rivals = (t.names for t in above if len(t.names) == len(table.names) and _filled(t) > 1)
+    if table.header_lines > tables[0].header_lines and _is_lone_text(tables[0]) and " " in "".join(table.names):
+        return False
+    return not any(all(_FEW_WORDS.fullmatch(name.strip()) for name in row) for row in rivals)
+
+
+def _is_lone_text(first_row: _Table) -> bool:
+    return list(map(plain, first_row.names)) == ["text"]
 
 
 def _headers_by_shape(tables: list[_Table]) -> list[_Table]:
