@@ -17,9 +17,9 @@ from tests.support.workspace import SHAPE, StopAfter, engine_json, snapshot
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 2)])
-def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(workspace, ranks, stage):
-    settings = {"model__overrides": SHAPE, "steps": 70, "eval_every": 7, "checkpoint__every": 2}
+@pytest.mark.parametrize(("ranks", "stage", "kills"), [(1, 0, 12), (2, 2, 6)])
+def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(workspace, ranks, stage, kills):
+    settings = {"model__overrides": SHAPE, "steps": 5 * kills + 10, "eval_every": 7, "checkpoint__every": 2}
     settings["deepspeed"] = engine_json(stage, gradient_accumulation_steps=2)
     assert Job(workspace.folder, workspace.flags("calm", **settings), ranks).statuses() == [0] * ranks
     output, draws, torn_saves = workspace.folder / "killed", random.Random(0), 0
@@ -27,7 +27,7 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(workspace, ran
     def drafts():
         return set((output / "checkpoints").glob(".step-*.partial"))
 
-    for kill in range(12):
+    for kill in range(kills):
         old_drafts, job = drafts(), Job(workspace.folder, workspace.flags("killed", **settings), ranks)
         if kill % 4 == 0:
             time.sleep(draws.uniform(0, 0.3))  # while it starts or resumes

@@ -14,13 +14,22 @@ from tests.support.workspace import ROOT, engine_json
 
 pytestmark = pytest.mark.slow
 
-SETTINGS = {"steps": 60, "checkpoint__every": 5, "deepspeed": engine_json(2), "hang_timeout": "100 seconds"}
+SETTINGS = {
+    "steps": 6,
+    "schedule__name": "constant",
+    "checkpoint__every": 5,
+    "deepspeed": engine_json(2),
+    "hang_timeout": "100 seconds",
+}
+LONG = 50
+"""Steps of a run that is to be interrupted."""
 
 
 @pytest.fixture(scope="module")
 def expected(module_workspace):
-    module_workspace.train(**SETTINGS | {"deepspeed": {}})
-    return pytest.approx(module_workspace.series(), abs=1e-4)
+    """The losses of so many steps on one process."""
+    module_workspace.train(**SETTINGS | {"deepspeed": {}, "steps": LONG})
+    return lambda steps=SETTINGS["steps"]: pytest.approx(module_workspace.series()[:steps], abs=1e-4)
 
 
 @pytest.fixture
@@ -44,7 +53,7 @@ def test_deepspeed_over_pdsh(workspace, hosts, config, expected):
     done = hosts.run("host1", "launch/pdsh.sh", hosts.hostfile, config)
     assert done.returncode == 0, done.stdout
     assert "2 ranks" in done.stdout
-    assert workspace.series() == expected
+    assert workspace.series() == expected()
 
 
 def test_mpirun(workspace, hosts, config, expected):
@@ -53,7 +62,7 @@ def test_mpirun(workspace, hosts, config, expected):
     done = hosts.run("host1", "launch/mpi.sh", hosts.hostfile, "--config", config)
     assert done.returncode == 0, done.stdout
     assert "2 ranks" in done.stdout
-    assert workspace.series() == expected
+    assert workspace.series() == expected()
 
 
 @pytest.mark.parametrize(
@@ -72,7 +81,7 @@ def test_a_launcher_on_each_host(workspace, hosts, config, expected, command):
     ]
     assert [each.status() for each in started] == [0, 0], [each.output for each in started]
     assert "2 ranks" in started[0].output
-    assert workspace.series() == expected
+    assert workspace.series() == expected()
     if "cloud" in command:
         assert "Ignoring the platform's flags: --token\n" in started[1].output
 
@@ -91,7 +100,9 @@ def test_slurm_requeues_the_job_and_it_resumes(workspace, hosts, config, expecte
     controller, node = hosts.start("host1", "slurmctld", "-D"), hosts.start("host1", "slurmd", "-D")
     node.wait_for(lambda: "idle" in hosts.run("host1", "sinfo").stdout)
     log = slurm / "job.log"
-    queued = hosts.run("host1", "sbatch", "--ntasks=2", f"--output={log}", "launch/slurm.sh", "--config", config)
+    queued = hosts.run(
+        "host1", "sbatch", "--ntasks=2", f"--output={log}", "launch/slurm.sh", "--config", config, f"--steps={LONG}"
+    )
     assert queued.returncode == 0, queued.stdout
 
     def state():
@@ -109,7 +120,7 @@ def test_slurm_requeues_the_job_and_it_resumes(workspace, hosts, config, expecte
     assert state() == "COMPLETED", log.read_text()
     assert all(words in log.read_text() for words in ("2 ranks", "by SIGUSR1", "by SIGTERM"))
     assert log.read_text().count("Resuming from step") == 2
-    assert workspace.series() == expected
+    assert workspace.series() == expected(LONG)
 
 
 def test_launch_ends_the_job_when_a_rank_is_stopped_or_killed_and_restarts_on_the_host_that_is_left(
@@ -121,7 +132,17 @@ def test_launch_ends_the_job_when_a_rank_is_stopped_or_killed_and_restarts_on_th
     output = awkward / "run"
     (awkward / ".deepspeed_env").write_text("# for the ranks\n\nCARRIED='x y'\n")
     hosts.hostfile.write_text("10.200.0.1 slots=1\nhost2 slots=1\n")
-    command = ["pretrain", "launch", "--hostfile", hosts.hostfile, "--config", config, "--output", output]
+    command = [
+        "pretrain",
+        "launch",
+        "--hostfile",
+        hosts.hostfile,
+        "--config",
+        config,
+        "--output",
+        output,
+        f"--steps={LONG}",
+    ]
 
     job = hosts.start("host1", *command, cwd=awkward)
     job.wait_for(lambda: steps_logged(output) > 6)
@@ -143,7 +164,7 @@ def test_launch_ends_the_job_when_a_rank_is_stopped_or_killed_and_restarts_on_th
     assert_no_process_is_left(hosts, "host1")
     assert len(list(output.glob("logs/*/rank-*.log"))) == 5
     shutil.move(output, workspace.folder / "run")
-    assert workspace.series() == expected
+    assert workspace.series() == expected(LONG)
     assert sorted(path.name for path in awkward.iterdir()) == [".deepspeed_env"]
 
 

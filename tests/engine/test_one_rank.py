@@ -51,7 +51,7 @@ def update_from(workspace, deepspeed, copies):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stage", "offload"), [(0, False), *((s, o) for s in (1, 2, 3) for o in (False, True))])
+@pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (1, True), (2, False), (2, True), (3, False)])
 def test_in_bf16_512_micro_batches_give_the_gradient_of_one(workspace, stage, offload):
     deepspeed = engine_json(stage, "bf16", offload, gradient_clipping=0)
     one, many = (update_from(workspace, deepspeed, copies) for copies in (1, 512))

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 STAGES = range(4)
 # The share of the weights' movement by which a run may miss the fp32 reference.
 TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 3e-3}
-CLIPPING = 1.3  # some steps' norms are above it and some below
+CLIPPING = 1.7  # some steps' norms are above it and some below
 BASE = {"steps": 4, "schedule__warmup": 0, "optimizer__weight_decay": 0.1}
 SGD = BASE | {"optimizer__name": "sgd", "optimizer__lr": 0.1}
 # The scale doubles every second step, which is when DeepSpeed's own would unscale wrongly.

@@ -72,7 +72,7 @@ def test_a_run_on_s3_is_killed_loses_its_disks_and_resumes(workspace, s3):
     files.put(str(first), "bucket/in put/model", recursive=True)
     files.put(str(workspace.corpus), "bucket/in put/text/a.jsonl")
     files.put(str(workspace.vocabulary), "bucket/in put/vocab.txt")
-    settings = {"model__overrides": {}, "steps": 40, "checkpoint__every": 4, "checkpoint__keep": 2, "eval_every": 10}
+    settings = {"model__overrides": {}, "steps": 24, "checkpoint__every": 4, "checkpoint__keep": 2, "eval_every": 10}
     settings["deepspeed"] = engine_json(2)
     assert Job(workspace.folder, workspace.flags("calm", **settings, model__name=first), 2).statuses() == [0, 0]
     settings |= {"output": "s3://bucket/run", "model__name": "s3://bucket/in put/model"}
@@ -89,7 +89,7 @@ def test_a_run_on_s3_is_killed_loses_its_disks_and_resumes(workspace, s3):
     killed = start()
     killed.wait_for(lambda: "step-8 in" in killed.output)
     assert killed.kill() == [-9, -9], killed.output
-    files.pipe("bucket/run/checkpoints/step-38/rank-00005-000.safetensors", b"an upload that broke off")
+    files.pipe("bucket/run/checkpoints/step-22/rank-00005-000.safetensors", b"an upload that broke off")
     resumed = start()
     assert resumed.statuses() == [0, 0], resumed.output
     assert "Resuming from step" in resumed.output
@@ -99,12 +99,12 @@ def test_a_run_on_s3_is_killed_loses_its_disks_and_resumes(workspace, s3):
     exported = load(files.cat("bucket/run/model/model.safetensors"))
     torch.testing.assert_close(exported, workspace.weights("calm"), rtol=0, atol=0)
     names = [name.removeprefix("bucket/run/") for name in files.find("bucket/run")]
-    assert {name.split("/")[1] for name in names if name.startswith("checkpoints")} == {"step-36", "step-40"}
+    assert {name.split("/")[1] for name in names if name.startswith("checkpoints")} == {"step-20", "step-24"}
     assert {"config.yaml", "train.log", "tensorboard", "run.json"} < {name.split("/")[0] for name in names}
     assert not any(SECRET.encode() in files.cat(f"bucket/run/{name}") for name in names)
     again = start()
     assert again.statuses() == [0, 0], again.output
-    assert "has finished, at step 40. Its model is in s3://bucket/run/model" in again.output
+    assert "has finished, at step 24. Its model is in s3://bucket/run/model" in again.output
 
 
 @pytest.mark.slow

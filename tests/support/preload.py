@@ -5,6 +5,10 @@ import os
 os.environ["DS_ACCELERATOR"] = "cpu"
 
 import deepspeed  # noqa: F401
-import transformers.models.bert.modeling_bert  # noqa: F401
+import transformers.models.bert.modeling_bert
 
-import pretrain.training.run  # noqa: F401
+import pretrain.training.run
+
+pretrain.load_experiment()
+transformers.MODEL_FOR_MASKED_LM_MAPPING[transformers.BertConfig]
+transformers.AutoTokenizer.register  # noqa: B018
