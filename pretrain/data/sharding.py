@@ -31,7 +31,7 @@ from pretrain.storage.cache import Cache, digest
 ShowProgress = Callable[[float, str], None]
 
 _METHOD = 3
-_PIECE_BATCHES = 16
+_PIECE_BATCHES = 64
 _LARGE_BYTES = 1 << 23
 _SECONDS_BETWEEN_REPORTS = 10
 

@@ -1,5 +1,6 @@
 """From a file's passages to its shard."""
 
+import array
 import itertools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,8 @@ from pretrain.data.sentences import split_sentences
 from pretrain.data.store import LABEL_NAME, SENTENCE_ENDS, TARGET, TOKENS, WORD_ENDS, ShardWriter
 from pretrain.data.tokenizer import corpus_encoder
 
-_BATCH_CHARACTERS = 1 << 21
-_BATCH_PASSAGES = 1 << 14
+_BATCH_CHARACTERS = 1 << 19
+_BATCH_PASSAGES = 1 << 12
 
 
 class Encoded(NamedTuple):
@@ -125,8 +126,10 @@ def batches_of(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 def _ids(encoder: Tokenizer, texts: list[str], dtype: type) -> tuple[np.ndarray, np.ndarray]:
     encodings = encoder.encode_batch_fast(texts, add_special_tokens=False)
     ends = np.fromiter(map(len, encodings), np.int64, len(encodings)).cumsum()
-    ids = itertools.chain.from_iterable(encoding.ids for encoding in encodings)
-    return np.fromiter(ids, dtype, ends[-1] if texts else 0), ends
+    ids = array.array("I")
+    for encoding in encodings:
+        ids.fromlist(encoding.ids)
+    return np.frombuffer(ids, np.uint32).astype(dtype), ends
 
 
 def _as_sentences(passages: Iterable[Passage]) -> Iterator[Passage]:
