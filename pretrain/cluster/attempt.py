@@ -13,7 +13,7 @@ from pretrain.cluster.links import Link, Links
 from pretrain.cluster.rank_logs import RankLogs
 from pretrain.config import Experiment
 from pretrain.distributed.timeouts import hang_seconds, silence_limit
-from pretrain.errors import INTERRUPTED, LOST_CONTACT, redact
+from pretrain.errors import INTERRUPTED, LOST_CONTACT, WATCHDOG_REMEDY, redact
 from pretrain.experiment_files import dump_experiment
 from pretrain.training.stopping import StopRequests
 
@@ -128,7 +128,12 @@ class Attempt:
 
     def _verdict(self) -> int:
         failures = [ending for ending in self._endings if ending.is_failure]
-        causes = [ending for ending in failures if LOST_CONTACT not in self._logs.tail(ending.rank)]
+        gave_up = [ending for ending in failures if WATCHDOG_REMEDY in self._logs.tail(ending.rank)]
+        causes = [e for e in failures if e not in gave_up and LOST_CONTACT not in self._logs.tail(e.rank)]
+        if gave_up and not causes:
+            verdict = [line for line in self._logs.tail(gave_up[0].rank).splitlines() if line.startswith("Error: ")]
+            say("\n".join([*verdict[-1:], f"The ranks' logs are in {self._logs.location}."]), is_error=True)
+            return 1
         # Ranks that were stopped before they had met find each other gone.
         if not causes and any(ending.status == INTERRUPTED for ending in self._endings):
             return INTERRUPTED

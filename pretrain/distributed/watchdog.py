@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from pretrain.distributed.ranks import Ranks
 from pretrain.distributed.timeouts import silence_limit
-from pretrain.errors import LOST_CONTACT, RunFailed, brief
+from pretrain.errors import LOST_CONTACT, WATCHDOG_REMEDY, RunFailed, brief
 
 _BEAT_SECONDS = 1.0
 _VERDICT = "verdict"
@@ -120,7 +120,7 @@ class _Watchdog:
 
     def _end(self, verdict: str) -> None:
         self._ending.acquire()  # for good: one message is enough
-        message = f"Error: {verdict}\nThe same command goes on from the last checkpoint. hang_timeout sets the limit."
+        message = f"Error: {verdict}\n{WATCHDOG_REMEDY}"
         with suppress(OSError, ValueError):
             if verdict.startswith("No progress"):
                 faulthandler.dump_traceback(sys.stderr)  # where it hangs
