@@ -19,6 +19,7 @@ if __name__ == "__main__" and Path(sys.path[0]).resolve() == Path(__file__).reso
 from pretrain.cluster.notes import is_supervised, note_end, note_start
 from pretrain.commands import dispatch
 from pretrain.errors import INTERRUPTED, PretrainError, redact
+from pretrain.training.stopping import STOP_SIGNALS
 
 _SECONDS_FOR_FIRST_RANK = 5
 
@@ -43,8 +44,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def run() -> None:
     # Until the loop takes them over there is nothing to save, so these act like Ctrl-C.
-    stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-    for number in stop_signals:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack the letters of a path
@@ -54,7 +54,7 @@ def run() -> None:
         status = main(sys.argv[1:])
     except Exception:  # noqa: BLE001
         print(redact(traceback.format_exc()), end="", file=sys.stderr)
-    for number in stop_signals:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # a late one must not change the status
     note_end(status)
     if status and "torch" in sys.modules:

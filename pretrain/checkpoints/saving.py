@@ -11,14 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
 from pretrain.checkpoints.format import FORMAT, INDEX, MANIFEST, RunState, describe_file, manifest_for
 from pretrain.checkpoints.history import History
 from pretrain.config import CheckpointConfig
 from pretrain.distributed import Ranks
 from pretrain.engine.hardware import spare_host_memory
 from pretrain.engine.state import Slice
+from pretrain.models.exporting import save_weights
 from pretrain.storage.atomic import sync, writing
 
 _FILE_BYTES = 1 << 29
@@ -103,8 +102,7 @@ class Saver:
 
 
 def _write_file(path: Path, parts: list[Slice]) -> dict[str, Any]:
-    save_file({part.key: part.values for part in parts}, path, metadata={"pretrain_format": str(FORMAT)})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves its files private
+    save_weights({part.key: part.values for part in parts}, path, metadata={"pretrain_format": str(FORMAT)})
     sync(path)
     return describe_file(path) | {"slices": [(p.key, p.shape, p.start, len(p.values)) for p in parts]}
 

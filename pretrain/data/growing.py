@@ -55,8 +55,9 @@ def grow(
     counts: Counter[str] = Counter()
     for word, count in Counter(word for text in sample for word in _WORD.findall(text)).items() if learn else ():
         counts[normal(word)] += count
-    savings = {w: n * (len(pieces(w)) - 1) for w, n in counts.items() if n >= _LEAST_COUNT and w not in set(listed)}
-    words += [w for w in sorted(savings, key=lambda w: (-savings[w], w)) if savings[w] > 0 and w not in words][:learn]
+    given, taken = set(listed), set(words)
+    savings = {w: n * (len(pieces(w)) - 1) for w, n in counts.items() if n >= _LEAST_COUNT and w not in given}
+    words += [w for w in sorted(savings, key=lambda w: (-savings[w], w)) if savings[w] > 0 and w not in taken][:learn]
     grown = _with_pieces(tokenizer, description, words) if is_byte_level else _with_added_tokens(tokenizer, words)
     new = corpus_encoder(grown)[0]
     before, after = (_count(encoder, sample) for encoder in (old, new))

@@ -49,8 +49,8 @@ def take_extra(weights: dict[str, torch.Tensor], module: str) -> dict[str, torch
     return {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
 
 
-def save_weights(weights: dict[str, torch.Tensor], file: Path) -> None:
-    save_file(weights, file)
+def save_weights(weights: dict[str, torch.Tensor], file: Path, metadata: dict[str, str] | None = None) -> None:
+    save_file(weights, file, metadata)
     _make_readable(file)
 
 

@@ -12,6 +12,7 @@ from pretrain import distributed
 from pretrain.checkpoints.format import RunState
 from pretrain.checkpoints.saving import Saver
 from pretrain.config import Experiment
+from pretrain.data.prepared import TARGET_TOKENIZER
 from pretrain.distributed.timeouts import hang_seconds
 from pretrain.distributed.watchdog import watched
 from pretrain.engine.memory import explained_exhaustion, keep_freed_memory
@@ -141,7 +142,7 @@ def _export(setup: Setup, loop: Loop) -> None:
                     with suppress(ValueError):  # a stored one may hold settings that transformers now refuses
                         setup.model.stock.generation_config.save_pretrained(draft)
                 if inputs.objective.target_vocabulary.fingerprint != inputs.vocabulary.fingerprint:
-                    save_tokenizer(inputs.target_tokenizer, draft / "target_tokenizer")
+                    save_tokenizer(inputs.target_tokenizer, draft / TARGET_TOKENIZER)
             folder.mark_finished(loop.state())
     log.info("Finished at step %d. The model is in %s/model", loop.progress.steps, folder.location)
 
