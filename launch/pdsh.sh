@@ -2,7 +2,7 @@
 # DeepSpeed's own runner, over pdsh:  launch/pdsh.sh hosts run.yaml
 # pdsh passes arguments through a shell, so this takes a file and no flags. Do not interrupt it on hosts that you
 # share: the runner then ends every DeepSpeed job there. `pretrain launch` has neither fault.
-# Put variables that the ranks need, such as AWS_*, in .deepspeed_env, without blank lines or comments.
+# Put variables that the ranks need, such as AWS_* and WANDB_*, in .deepspeed_env, without blank lines or comments.
 set -euo pipefail
 
 if [[ $# -ne 2 || ! -f $1 || "$PWD$2" =~ [^[:alnum:]_./+-] ]]; then

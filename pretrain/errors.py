@@ -39,6 +39,10 @@ class RunFailed(PretrainError):
     """The settings were valid, but the work could not go on: a full disk, a diverged loss."""
 
 
+class DataFailed(RunFailed):
+    """A batch could not be built. All ranks raise it at the same point between steps, so they can still save."""
+
+
 class NewerFormat(UserError):
     """What a later version stored."""
 

@@ -20,7 +20,7 @@ if __name__ == "__main__" and Path(sys.path[0]).resolve() == Path(__file__).reso
 from pretrain.cluster.notes import is_supervised, note_end, note_start
 from pretrain.commands import dispatch
 from pretrain.errors import INTERRUPTED, PretrainError, redact
-from pretrain.training.stopping import STOP_SIGNALS
+from pretrain.training.stopping import stop_signals
 
 _SECONDS_FOR_FIRST_RANK = 5
 
@@ -38,16 +38,21 @@ def main(arguments: Sequence[str]) -> int:
                 time.sleep(_SECONDS_FOR_FIRST_RANK)
             except KeyboardInterrupt:
                 return error.exit_status
-        print(f"Error: {error}", file=sys.stderr)
+        _complain(f"Error: {error}")
         return error.exit_status
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _complain("Interrupted.")
         return INTERRUPTED
+
+
+def _complain(text: str) -> None:
+    with suppress(OSError):  # after a hang-up there is no terminal, and the exit status is all that is left
+        print(text, file=sys.stderr)
 
 
 def run() -> None:
     # Until the loop takes them over there is nothing to save, so these act like Ctrl-C.
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack the letters of a path
@@ -60,8 +65,8 @@ def run() -> None:
     except BrokenPipeError:  # as in `pretrain report | head`. Python would fail on it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception:  # noqa: BLE001
-        print(redact(traceback.format_exc()), end="", file=sys.stderr)
-    for number in STOP_SIGNALS:
+        _complain(redact(traceback.format_exc()).rstrip())
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)  # a late one must not change the status
     note_end(status)
     if status and "torch" in sys.modules:

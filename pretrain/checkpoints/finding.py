@@ -10,13 +10,14 @@ from pretrain.errors import UserError
 from pretrain.storage.cache import Cache, digest
 from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url, stage
+from pretrain.storage.visibility import exists
 
 
 def is_checkpoint_or_run(name: str) -> bool:
     path = Path(name).expanduser()
     if is_url(name):
         return any(file == MANIFEST or file.startswith(f"{CHECKPOINTS}/step-") for file in RemoteFolder(name).names())
-    return (path / MANIFEST).is_file() or bool(History(path).steps())
+    return exists(path / MANIFEST) or bool(History(path).steps())
 
 
 def open_named(name: str, key: str, cache: Cache, ranks: Ranks) -> Checkpoint:
@@ -28,7 +29,7 @@ def open_named(name: str, key: str, cache: Cache, ranks: Ranks) -> Checkpoint:
             history = RemoteHistory(remote, cache.folder / "starts" / digest(name))
             is_one = MANIFEST in remote.names()
             path = Path(stage(name, key, cache)) if is_one else path
-    if ranks.gather((path / MANIFEST).is_file())[0]:
+    if ranks.gather(ranks.is_main and exists(path / MANIFEST))[0]:
         return Checkpoint.open_verified(path, ranks, name)
     if checkpoint := history.newest_intact(ranks):
         return checkpoint

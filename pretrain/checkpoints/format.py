@@ -17,6 +17,7 @@ from pretrain.distributed import Ranks
 from pretrain.durations import Progress
 from pretrain.errors import UserError, refuse_newer
 from pretrain.storage.cache import digest, file_digest
+from pretrain.storage.visibility import appears, current_status, exists
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -63,7 +64,7 @@ def manifest_for(state: RunState, files: dict[str, dict[str, Any]]) -> dict[str,
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    return {"bytes": path.stat().st_size, "sha256": file_digest(path)}
+    return {"bytes": current_status(path).st_size, "sha256": file_digest(path)}
 
 
 def read_manifest(content: bytes, name: str) -> dict[str, Any]:
@@ -82,13 +83,7 @@ class Checkpoint:
     def __init__(self, path: Path, name: str | None = None) -> None:
         """`name` is what the user calls it, if `path` is a local copy."""
         self.path, self.name = path, name or str(path)
-        try:
-            content = (path / MANIFEST).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
-            content = b""
-        except OSError as error:
-            raise self._unreadable(MANIFEST, error) from error
-        manifest = read_manifest(content, self.name)
+        manifest = read_manifest(_manifest_bytes(path), self.name)
         self.state = RunState.from_json(manifest["state"])
         self._files: dict[str, dict[str, Any]] = manifest["files"]
 
@@ -96,11 +91,27 @@ class Checkpoint:
     def open_verified(cls, path: Path, ranks: Ranks, name: str | None = None) -> "Checkpoint":
         """Check every file against its checksum. The ranks that read the same copy share that work."""
         with ranks.together():
+            content = _manifest_bytes(path) if ranks.is_main else b""
+        expected = ranks.gather(content)[0]
+        with ranks.together():
+            # What a host has cached must pass neither for the checkpoint nor for damage to it.
+            if not appears(path, lambda: _manifest_bytes(path) == expected):
+                raise UserError(
+                    f"{name or path} is not the checkpoint that {ranks.name([0])} has.",
+                    "Use a file system that all hosts share, or a URL.",
+                )
             checkpoint = cls(path, name)
             is_copy = checkpoint.name != str(path)
             sharing = [r for r, host in enumerate(ranks.hosts) if host == ranks.hosts[ranks.rank] or not is_copy]
             checkpoint._verify(slice(sharing.index(ranks.rank), None, len(sharing)))
         return checkpoint
+
+    def incomplete_file(self) -> str | None:
+        """One that is missing or has the wrong size. Unlike verifying, this reads none of them."""
+        for name, expected in self._files.items():
+            if not exists(self.path / name) or current_status(self.path / name).st_size != expected["bytes"]:
+                return name
+        return None
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -138,19 +149,31 @@ class Checkpoint:
 
     def _verify(self, share: slice) -> None:
         for name, expected in sorted(self._files.items())[share]:
+            exists(self.path / name)  # corrects a cached miss
             try:
                 found = describe_file(self.path / name)
             except FileNotFoundError:
                 raise _damaged(self.name, f"{name} is missing") from None
             except OSError as error:
-                raise self._unreadable(name, error) from error
+                raise _unreadable(self.path / name, error) from error
             if found["bytes"] != expected["bytes"]:
                 raise _damaged(self.name, f"{name} has {found['bytes']:,} bytes instead of {expected['bytes']:,}")
             if found != expected:
                 raise _damaged(self.name, f"{name} does not match its checksum")
 
-    def _unreadable(self, name: str, error: OSError) -> UserError:
-        return UserError(f"Cannot read {self.path / name}: {error.strerror}.", "Check the disk and the permissions.")
+
+def _manifest_bytes(folder: Path) -> bytes:
+    exists(folder / MANIFEST)  # corrects a cached miss
+    try:
+        return (folder / MANIFEST).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+    except OSError as error:
+        raise _unreadable(folder / MANIFEST, error) from error
+
+
+def _unreadable(file: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot read {file}: {error.strerror}.", "Check the disk and the permissions.")
 
 
 def _damaged(name: str, cause: str) -> DamagedCheckpoint:

@@ -2,25 +2,31 @@
 
 import logging
 import re
-from contextlib import suppress
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pretrain.checkpoints.format import Checkpoint, DamagedCheckpoint, RunState
 from pretrain.config import CheckpointConfig
 from pretrain.distributed import Ranks
-from pretrain.errors import UserError
+from pretrain.errors import RunFailed, UserError
 from pretrain.storage.atomic import discard, publish, remove_unfinished, unfinished_name, writing
+from pretrain.storage.visibility import appears, list_names
 
 CHECKPOINTS = "checkpoints"
+
+_CHECK_MOUNTS = "The earlier checkpoints are intact. Check each host's mount, then run the same command."
 
 log = logging.getLogger(__name__)
 
 
 class History:
-    """In a folder that all ranks share."""
+    """In a folder that all ranks share. Each writes its own files, and the main rank does all else to the folder."""
 
-    def __init__(self, run_folder: Path) -> None:
-        self._folder = run_folder / CHECKPOINTS
+    def __init__(self, run_folder: Path, check_owner: Callable[[], None] = lambda: None) -> None:
+        """`check_owner` is called on the main rank before it writes, and raises if the folder is another run's."""
+        self._folder, self._check_owner = run_folder / CHECKPOINTS, check_owner
         self.location = str(self._folder)
 
     def name_of(self, step: int) -> str:
@@ -28,7 +34,7 @@ class History:
 
     def steps(self) -> list[int]:
         """The newest first."""
-        matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", path.name) for path in self._folder.glob("step-*"))
+        matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", name) for name in list_names(self._folder))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def open(self, step: int, ranks: Ranks) -> Checkpoint:
@@ -54,14 +60,34 @@ class History:
             )
         return None
 
-    def draft_for(self, step: int, ranks: Ranks) -> Path:
+    @contextmanager
+    def draft_for(self, step: int, ranks: Ranks) -> Iterator[Path]:
         """The folder in which this rank writes its files. All ranks call this."""
-        return self._folder / ranks.gather(unfinished_name(Path(self.name_of(step))).name)[0]
+        name = self.name_of(step)
+        draft = self._folder / ranks.gather(unfinished_name(Path(name)).name)[0]
+        with ranks.together(), writing(name):
+            if ranks.is_main:
+                self._check_owner()
+                draft.mkdir(parents=True)
+        try:
+            with ranks.together():
+                if not appears(draft, draft.is_dir):
+                    raise RunFailed(f"The folder for {name} does not show on every host.", _CHECK_MOUNTS)
+            yield draft
+        except Exception:
+            # On another host, the draft's name may still lead to the folder after the commit has renamed it.
+            if ranks.is_main:
+                shutil.rmtree(draft, ignore_errors=True)
+            raise
 
     def deliver(self, file: Path, step: int) -> None:
         """Take a finished file of the draft."""
 
     def commit(self, draft: Path, step: int) -> None:
+        written = Checkpoint(draft)
+        if not appears(draft, lambda: not written.incomplete_file()):
+            raise RunFailed(f"{self.name_of(step)} lacks {written.incomplete_file()}, or a part of it.", _CHECK_MOUNTS)
+        self._check_owner()
         publish(draft, Path(self.name_of(step)))
 
     def clear_after(self, step: int) -> None:
@@ -73,16 +99,31 @@ class History:
                 path.rename(path.with_name(f"damaged-{path.name}" + (f"-{taken + 1}" if taken else "")))
 
     def prune(self, config: CheckpointConfig) -> None:
+        """Only a complete checkpoint takes the place of another."""
         states: dict[int, RunState] = {}
         for step in self.steps():
             with suppress(UserError):  # what cannot be read is not ours to judge
                 states[step] = self._state(step)
-        kept = {*list(states)[: config.keep], *(step for step, state in states.items() if state.is_permanent)}
-        scored = [(state.eval_loss, step) for step, state in states.items() if state.eval_loss is not None]
-        if config.keep_best and scored:
-            kept.add(min(scored)[1])
+        kept = {step for step, state in states.items() if state.is_permanent}
+        kept.update(self._until_complete(states, config.keep))
+        scored = sorted((state.eval_loss, step) for step, state in states.items() if state.eval_loss is not None)
+        kept.update(self._until_complete([step for _, step in scored], int(config.keep_best)))
         for step in states.keys() - kept:
             self._remove(step)
+
+    def _until_complete(self, steps: Iterable[int], count: int) -> Iterator[int]:
+        """The first steps, as many as it takes to have `count` complete checkpoints."""
+        for step in steps:
+            if not count:
+                return
+            if file := self._incomplete_file(step):
+                log.warning("%s lacks %s, or a part of it, so it replaces no other", self.name_of(step), file)
+            else:
+                count -= 1
+            yield step
+
+    def _incomplete_file(self, step: int) -> str | None:
+        return Checkpoint(Path(self.name_of(step))).incomplete_file()
 
     def _state(self, step: int) -> RunState:
         return Checkpoint(Path(self.name_of(step))).state

@@ -5,13 +5,15 @@ A store cannot rename a folder. Instead the manifest goes up last and is removed
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pretrain.checkpoints.format import MANIFEST, Checkpoint, RunState, read_manifest
 from pretrain.checkpoints.history import CHECKPOINTS, History
 from pretrain.distributed import Ranks
 from pretrain.errors import RunFailed
+from pretrain.storage.atomic import host_tag, writing
 from pretrain.storage.cache import Cache
 from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import stage
@@ -25,13 +27,13 @@ class RemoteHistory(History):
         self,
         remote: RemoteFolder,
         scratch: Path,
-        before_writing: Callable[[], None] = lambda: None,
+        check_owner: Callable[[], None] = lambda: None,
         before_commit: Callable[[], None] = lambda: None,
     ) -> None:
         """Both are called on the main rank, and may raise to prevent what follows."""
-        super().__init__(scratch)
-        self._remote, self._scratch = remote, scratch
-        self._before_writing, self._before_commit = before_writing, before_commit
+        super().__init__(scratch, check_owner)
+        # Hosts may share the cache, and none may remove what another still has a name for.
+        self._remote, self._scratch, self._before_commit = remote, scratch / host_tag(), before_commit
         self.location = f"{remote.url}/{CHECKPOINTS}"
 
     def steps(self) -> list[int]:
@@ -42,14 +44,20 @@ class RemoteHistory(History):
             path = Path(stage(self.name_of(step), "output", Cache(self._scratch / "incoming")))
         return Checkpoint.open_verified(path, ranks, self.name_of(step))
 
-    def draft_for(self, step: int, ranks: Ranks) -> Path:
-        with ranks.together():
-            if ranks.is_main:
-                self._before_writing()
-        # Every rank is past resuming by now, and a killed run may have left its draft.
-        for stale in (self._scratch / "incoming", draft := self._scratch / "outgoing" / str(ranks.rank)):
-            shutil.rmtree(stale, ignore_errors=True)
-        return draft
+    @contextmanager
+    def draft_for(self, step: int, ranks: Ranks) -> Iterator[Path]:
+        draft = self._scratch / "outgoing" / str(ranks.rank)
+        try:
+            with ranks.together(), writing(draft):
+                if ranks.is_main:
+                    self._check_owner()
+                shutil.rmtree(draft, ignore_errors=True)  # a killed run's
+                draft.mkdir(parents=True)
+            if ranks.is_first_on_host:  # every rank is past resuming by now
+                shutil.rmtree(self._scratch / "incoming", ignore_errors=True)
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def deliver(self, file: Path, step: int) -> None:
         self._remote.upload([file], _folder(step))
@@ -62,9 +70,8 @@ class RemoteHistory(History):
         )
         for folder in draft.glob("*/"):
             self._remote.upload(folder.iterdir(), f"{_folder(step)}/{folder.name}")
-        listed = read_manifest((draft / MANIFEST).read_bytes(), self.name_of(step))["files"]
-        if missing := sorted(listed.keys() - set(self._files().get(step, ()))):
-            raise RunFailed(f"{self.name_of(step)} lacks {missing[0]}.", "Check that all hosts reach the same store.")
+        if missing := self._missing_file((draft / MANIFEST).read_bytes(), step):
+            raise RunFailed(f"{self.name_of(step)} lacks {missing}.", "Check that all hosts reach the same store.")
         self._remote.upload([draft / MANIFEST], _folder(step))
 
     def clear_after(self, step: int) -> None:
@@ -75,6 +82,13 @@ class RemoteHistory(History):
                 self._remote.remove([f"{_folder(other)}/{MANIFEST}"])
             elif not {MANIFEST, _DAMAGED} & set(names):
                 self._remove(other)
+
+    def _incomplete_file(self, step: int) -> str | None:
+        return self._missing_file(self._manifest(step), step)
+
+    def _missing_file(self, manifest: bytes, step: int) -> str | None:
+        listed = read_manifest(manifest, self.name_of(step))["files"]
+        return min(listed.keys() - set(self._files().get(step, ())), default=None)
 
     def _state(self, step: int) -> RunState:
         return RunState.from_json(read_manifest(self._manifest(step), self.name_of(step))["state"])

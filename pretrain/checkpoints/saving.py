@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -62,10 +61,9 @@ class Saver:
 
     def _write(self, files: Iterable[list[Slice]], state: RunState, prunes: bool, copied: threading.Event) -> str:
         started, ranks, history, step = time.monotonic(), self._ranks, self._history, state.progress.steps
-        name, draft, written = history.name_of(step), history.draft_for(step, ranks), {}
-        try:
+        name, written = history.name_of(step), {}
+        with history.draft_for(step, ranks) as draft:
             with ranks.together(), writing(name):
-                draft.mkdir(parents=True, exist_ok=True)
                 for number, parts in enumerate(files):
                     file = f"rank-{ranks.rank:05}-{number:03}.safetensors"
                     written[file] = _write_file(draft / file, parts)
@@ -79,10 +77,9 @@ class Saver:
                 if ranks.is_main:
                     self._complete(draft, everything, state)
                     history.commit(draft, step)
-                    if prunes:
-                        history.prune(self._config)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        with ranks.together(), writing(name):
+            if ranks.is_main and prunes:
+                history.prune(self._config)
         log.info("Saved %s in %.1f s", name, time.monotonic() - started)
         return name
 

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -14,16 +15,16 @@ import torch.distributed as dist
 from pretrain import distributed
 from pretrain.cluster.attempt import Attempt, Layout, say
 from pretrain.cluster.hostfile import Host
-from pretrain.cluster.inspection import existing_parent
 from pretrain.cluster.links import Link, Links
 from pretrain.cluster.rank_logs import RankLogs
 from pretrain.config import Experiment
 from pretrain.distributed.timeouts import hang_seconds
 from pretrain.distributed.watchdog import watched
-from pretrain.errors import redact
+from pretrain.errors import PretrainError, redact
 from pretrain.experiment_files import dump_experiment
 from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
+from pretrain.training.mounts import check_output_mount
 from pretrain.training.stopping import StopRequests
 
 _MEBIBYTES = {"cpu": 16, "cuda": 512}
@@ -90,10 +91,19 @@ def _report(link: Link, first: Link, as_json: bool) -> bool:
 
 
 def _shared_output(output: str, ranks: distributed.Ranks) -> tuple[str, str]:
+    if is_url(output):
+        return _shared_url(output, ranks)
+    try:
+        check_output_mount(Path(output).expanduser(), ranks)
+    except PretrainError as error:
+        return error.problem, error.remedy
+    return "all ranks see one folder, and its locks", ""
+
+
+def _shared_url(output: str, ranks: distributed.Ranks) -> tuple[str, str]:
     name = ranks.gather(f".doctor.{uuid.uuid4().hex}.partial")[0]
-    place = output if is_url(output) else f"file://{existing_parent(output)}"
     with ranks.together():
-        folder = RemoteFolder(place)
+        folder = RemoteFolder(output)
         if ranks.is_main:
             folder.write(name, b"here")
     with ranks.together():
@@ -102,7 +112,7 @@ def _shared_output(output: str, ranks: distributed.Ranks) -> tuple[str, str]:
     if ranks.is_main:
         folder.remove([name])
     if blind := [rank for rank, sees in enumerate(seen) if not sees]:
-        return f"{folder.url} is another place for {ranks.name(blind)}", "Use a shared file system, or one URL."
+        return f"{folder.url} is another place for {ranks.name(blind)}", "Give every host the same endpoint."
     return "all ranks see one folder", ""
 
 

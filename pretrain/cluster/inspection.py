@@ -12,6 +12,7 @@ import torch
 
 from pretrain.config import Experiment
 from pretrain.data.sources import as_list, find_files, named_sets
+from pretrain.distributed.gpus import check_gpu, expects_gpu, require_cuda
 from pretrain.engine.hardware import fastest_dtype
 from pretrain.engine.settings import DTYPE_NAMES
 from pretrain.errors import PretrainError, UserError
@@ -19,6 +20,7 @@ from pretrain.experiment_files import experiment_from_text
 from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
 from pretrain.storage.shipped import installation
+from pretrain.storage.visibility import existing_parent
 
 
 def inspect_host(experiment_text: str) -> dict[str, Any]:
@@ -37,19 +39,13 @@ def inspect_host(experiment_text: str) -> dict[str, Any]:
     return {"installation": installation(), "gpus": gpus, "findings": findings}
 
 
-def existing_parent(output: str) -> Path:
-    path = Path(output).expanduser().absolute()
-    return next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
-
-
 def _devices(experiment: Experiment) -> str:
-    if experiment.device != "cpu" and torch.cuda.is_available():
+    if expects_gpu(experiment.device):
+        require_cuda()
+        for index in range(torch.cuda.device_count()):
+            check_gpu(torch.device("cuda", index))
         card, precision = torch.cuda.get_device_properties(0), DTYPE_NAMES[fastest_dtype(torch.device("cuda"))]
         return f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 2**30:.0f} GiB, {precision}"
-    if experiment.device == "cuda" or (experiment.device == "auto" and Path("/dev/nvidia0").exists()):
-        raise UserError(
-            "PyTorch sees no GPU.", "Install a CUDA build of torch that fits the driver, or set device: cpu."
-        )
     return f"CPU, {os.cpu_count()} cores, {DTYPE_NAMES[fastest_dtype(torch.device('cpu'))]}"
 
 
@@ -78,7 +74,7 @@ def _data(experiment: Experiment) -> str:
 def _output(experiment: Experiment) -> str:
     if is_url(experiment.output):
         return f"answers, with {len(RemoteFolder(str(experiment.output)).names()):,} files"
-    parent = existing_parent(str(experiment.output))
+    parent = existing_parent(Path(str(experiment.output)).expanduser())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UserError(
             f"{parent} is not a folder that can be written.", "Choose another output, or mend its permissions."

@@ -4,11 +4,14 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
+import torch
+
 from pretrain.cluster.attempt import Attempt, Layout, say
 from pretrain.cluster.hostfile import Host
 from pretrain.cluster.links import Links
 from pretrain.cluster.rank_logs import RankLogs
 from pretrain.config import Experiment
+from pretrain.distributed.placement import Placement
 from pretrain.errors import INTERRUPTED, RunFailed, UserError
 from pretrain.training.stopping import StopRequests
 from pretrain.training.validation import validate
@@ -50,3 +53,12 @@ def launch(
         if status == UserError.exit_status and restart < restarts:
             time.sleep(_SECONDS_TO_RECOVER)
     return status
+
+
+def launch_node(
+    command: Sequence[str], experiment: Experiment, node: Placement, slots: int | None, restarts: int = 0
+) -> int:
+    """Start this node's ranks, in a job whose platform does the same on every other node."""
+    slots = slots or (experiment.device != "cpu" and torch.cuda.device_count()) or 1
+    layout = Layout([slots] * node.size, node.address, node.port, first_node=node.rank)
+    return launch(command, experiment, [Host("localhost", slots)], restarts, layout=layout)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pretrain.errors import PretrainError, redact
 from pretrain.storage.cache import Cache
 from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
+from pretrain.storage.visibility import exists
 from pretrain.training.run_files import LOG, MARKER
 
 _TAIL_LINES = 12
@@ -22,7 +24,8 @@ class RankLogs:
 
     def __init__(self, experiment: Experiment) -> None:
         self._output = experiment.output or ""
-        self._name = f"logs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        # On a platform, each node has a supervisor of its own, and their process ids are often the same.
+        self._name = f"logs/{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}"
         self._folder = Cache(experiment.data.cache).folder / self._name
         self._has_moved = False
         self._tails: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_TAIL_LINES))
@@ -49,7 +52,7 @@ class RankLogs:
 
     def _move_if_claimed(self) -> None:
         output = Path(self._output).expanduser()
-        if not self._has_moved and self._output and (output / MARKER).exists() and (output / LOG).exists():
+        if not self._has_moved and self._output and exists(output / MARKER) and exists(output / LOG):
             self._folder.mkdir(parents=True, exist_ok=True)
             self._folder = Path(shutil.move(self._folder, output / self._name))
             self._has_moved, self.location = True, str(self._folder)

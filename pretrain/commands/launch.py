@@ -1,6 +1,8 @@
 """Start a run on all local devices, or on the hosts of a hostfile. `pretrain launch prepare` only tokenizes."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import NonNegativeInt
@@ -22,7 +24,11 @@ def run(arguments: Sequence[str]) -> int:
     command, *rest = arguments if arguments and arguments[0] in ("train", "prepare") else ("train", *arguments)
     experiment, flags = parse(parser(command), rest)
     hosts = hosts_of(flags)
-    from pretrain.cluster.launching import launch
+    from pretrain.cluster.launching import launch, launch_node
+    from pretrain.distributed.placement import node_placement
 
     words = [command, "--json"] if flags.get("json") else [command]
+    if not flags.hostfile and (node := node_placement(os.environ)).size > 1:
+        node = replace(node, address=flags.master_addr or node.address, port=flags.master_port or node.port)
+        return launch_node(words, experiment, node, flags.nproc_per_node, flags.restarts)
     return launch(words, experiment, hosts, flags.restarts, flags.master_addr, flags.master_port)

@@ -1,12 +1,12 @@
 """Train a model, or resume its run."""
 
+import os
 from collections.abc import Sequence
 
 from jsonargparse import ArgumentParser
 
 from pretrain import api
 from pretrain.cluster.cloud import is_cloud_start, read_cloud_start
-from pretrain.cluster.hostfile import Host
 from pretrain.errors import INTERRUPTED
 from pretrain.experiment_files import experiment_parser, parse
 
@@ -19,6 +19,16 @@ def run(arguments: Sequence[str]) -> int:
     if is_cloud_start(arguments):
         return _start_this_node(arguments)
     experiment, _ = parse(parser(), arguments)
+    import torch  # which --help must not load
+
+    from pretrain.cluster.launching import launch_node
+    from pretrain.distributed.placement import is_without_local_rank, node_placement
+
+    if is_without_local_rank(os.environ):
+        node = node_placement(os.environ)
+        has_several_gpus = experiment.device != "cpu" and torch.cuda.device_count() > 1
+        if has_several_gpus or node.size != int(os.environ["WORLD_SIZE"]):
+            return launch_node(["train"], experiment, node, None)
     return 0 if api.train(experiment).finished else INTERRUPTED
 
 
@@ -27,11 +37,8 @@ def _start_this_node(arguments: Sequence[str]) -> int:
     experiment, _ = parse(parser(), start.arguments)
     if start.ignored:
         print(f"Ignoring the platform's flags: {' '.join(start.ignored)}", flush=True)
-    import torch
+    from pretrain.cluster.launching import launch_node
+    from pretrain.distributed.placement import Placement
 
-    from pretrain.cluster.attempt import Layout
-    from pretrain.cluster.launching import launch
-
-    slots = start.ranks_per_node or (experiment.device != "cpu" and torch.cuda.device_count()) or 1
-    layout = Layout([slots] * start.nodes, start.address, start.port, first_node=start.node)
-    return launch(["train"], experiment, [Host("localhost", slots)], layout=layout)
+    node = Placement(start.node, start.nodes, address=start.address, port=start.port)
+    return launch_node(["train"], experiment, node, start.ranks_per_node)

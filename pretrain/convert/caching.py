@@ -13,7 +13,7 @@ from pretrain.convert.source import MERGED, OPTIMIZER_STATE, some
 from pretrain.convert.writing import Output
 from pretrain.data.tokenizer import load_tokenizer
 from pretrain.errors import UserError
-from pretrain.storage.cache import Cache
+from pretrain.storage.cache import Cache, file_version
 from pretrain.storage.remote import stage
 
 _VERSION = 1
@@ -44,8 +44,7 @@ def as_transformers_folder(name: str, experiment: Experiment, cache: Cache) -> s
         (draft / _NOTICES).write_text("\n".join(notices), encoding="utf-8")
 
     log.info("%s is %s, which is converted once, into the cache", name, FORMATS[kind].title)
-    statuses = {str(file.resolve()): file.stat() for file in source.files if file.is_file()}
-    files = {file: [status.st_size, status.st_mtime_ns, status.st_ctime_ns] for file, status in statuses.items()}
+    files = sorted(file_version(file) for file in source.files if file.is_file())
     key = [_VERSION, files, dict(overrides.fields), source.tokenizer.backend_tokenizer.to_str()]
     folder = cache.get("converted", key, make)
     for notice in (folder / _NOTICES).read_text(encoding="utf-8").splitlines():

@@ -106,7 +106,7 @@ class Corpus:
     def document_at(self, token: int) -> int:
         number = bisect_right(self._first_token, token) - 1
         part = self._parts[number]
-        local = int(part.shard.offsets().searchsorted(token - self._shift(number), side="right")) - 1
+        local = part.shard.offsets().count_below(token - self._shift(number) + 1) - 1
         return self._first_document[number] + local - part.first
 
     def tokens(self, begin: int, end: int) -> np.ndarray:
@@ -122,8 +122,7 @@ class Corpus:
         """Where a sentence ends strictly inside a span that lies within one document."""
         number = bisect_right(self._first_token, begin) - 1
         ends, shift = self._parts[number].shard.values(column), self._shift(number)
-        first, stop = ends.searchsorted([begin + 1 - shift, end - shift])
-        return (ends[first:stop] + shift).tolist()
+        return (ends[ends.count_below(begin + 1 - shift) : ends.count_below(end - shift)] + shift).tolist()
 
     def document_lengths(self) -> Iterator[np.ndarray]:
         """Every document's length, in blocks of bounded size."""
@@ -147,7 +146,7 @@ class Corpus:
                 low, high = max(begin - shift, part.begin), min(end - shift, part.end)
                 if low >= high:
                     break
-                first, stop = part.shard.offsets().searchsorted([low + 1, high]).tolist()
+                first, stop = map(part.shard.offsets().count_below, (low + 1, high))
                 parts.append(_Part(part.shard, first - 1, stop, low, high))
         return Corpus(parts, digest([self.fingerprint, list(spans)]))
 

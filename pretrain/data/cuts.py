@@ -9,6 +9,7 @@ import numpy as np
 
 from pretrain.data.corpus import Corpus, Span
 from pretrain.data.order import derive_seed
+from pretrain.storage.arrays import FileArray, OpenFile
 from pretrain.storage.cache import Cache
 
 _INDEX_FORMAT = 1
@@ -21,16 +22,17 @@ class Windows:
         self._corpus, self._width = corpus, width
         key = ["windows", corpus.fingerprint, width]
         self._first_window = _index(cache, key, self._count) if corpus.longest > width else None
+        self._num_windows = corpus.num_documents if self._first_window is None else self._first_window[-1:].item()
 
     def __len__(self) -> int:
-        return self._corpus.num_documents if self._first_window is None else int(self._first_window[-1])
+        return self._num_windows
 
     def __getitem__(self, index: int) -> Span:
         if self._first_window is None:
             return self._corpus.document(index)
-        document = int(self._first_window.searchsorted(index, side="right")) - 1
+        document = self._first_window.count_below(index + 1) - 1
         begin, end = self._corpus.document(document)
-        begin += (index - int(self._first_window[document])) * self._width
+        begin += (index - self._first_window[document : document + 1].item()) * self._width
         return begin, min(begin + self._width, end)
 
     def _count(self) -> Iterator[np.ndarray]:
@@ -82,7 +84,7 @@ def fill(corpus: Corpus, text: Span, goal: int, limit: int) -> int:
     return next((cut for cut in breaks if cut - begin >= goal), breaks[-1] if breaks else begin + limit)
 
 
-def _index(cache: Cache, key: list, blocks: Callable[[], Iterator[np.ndarray]]) -> np.ndarray:
+def _index(cache: Cache, key: list, blocks: Callable[[], Iterator[np.ndarray]]) -> FileArray:
     """A zero and then the blocks, as one array that lives in the cache instead of in memory."""
 
     def write(draft: Path) -> None:
@@ -90,4 +92,5 @@ def _index(cache: Cache, key: list, blocks: Callable[[], Iterator[np.ndarray]]) 
             for block in itertools.chain([np.zeros(1)], blocks()):
                 file.write(block.astype("<i8").data)
 
-    return np.asarray(np.memmap(cache.get("indexes", [_INDEX_FORMAT, *key], write), "<i8", "r"))
+    stored = OpenFile(cache.get("indexes", [_INDEX_FORMAT, *key], write))
+    return FileArray(stored, "<i8", 0, stored.size // 8)

@@ -33,7 +33,7 @@ class LocalFile:
 
     def is_known(self, cache: Cache) -> bool:
         """Whether `identity` answers without reading the file."""
-        return cache.knows_content(self.path)
+        return os.access(self.path, os.R_OK) and cache.knows_content(self.path)
 
     def identity(self, cache: Cache) -> Any:
         if not os.access(self.path, os.R_OK):  # else it would be told as a fault of the cache

@@ -22,9 +22,7 @@ def check_room(files: Sequence[DataFile], bytes_per_token: int, cache: Cache) ->
         file.size * (_TOKENS_PER_COMPRESSED_BYTE if file.parts[-1].lower().endswith(_COMPRESSED) else _TOKENS_PER_BYTE)
         for file in files
     ]
-    downloads = [
-        f.size for f in files if isinstance(f, UrlFile) and not cache.path("downloads", f.file.identity).exists()
-    ]
+    downloads = [f.size for f in files if isinstance(f, UrlFile) and not cache.has("downloads", f.file.identity)]
     needed = sum(tokens) * bytes_per_token + sum(downloads)
     with writing(cache.folder):
         cache.folder.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,6 @@ and tokenizes the pieces that nobody has made or is making. So does a process th
 import functools
 import itertools
 import logging
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -81,7 +80,7 @@ class Sharder:
         return [self._settings, objective, file.identity(self._cache), suffix_of(file.parts[-1])]
 
     def _is_made(self, file: DataFile) -> bool:
-        return file.is_known(self._cache) and self._cache.path("shards", self._key(file)).exists()
+        return file.is_known(self._cache) and self._cache.has("shards", self._key(file))
 
     def _reading(self, file: DataFile) -> Reading:
         return Reading(file.local(self._cache), self._options, str(file))
@@ -107,7 +106,7 @@ class Sharder:
         except (_AlreadyJoined, PretrainError):
             if not self._is_made(file):  # else the process that joined the pieces has removed their folder
                 raise
-        shutil.rmtree(self._cache.folder / pieces, ignore_errors=True)
+        self._cache.remove_parts("shards", key, pieces)
 
     def _pieces(self, reading: Reading) -> Iterator[tuple[int, Iterator[list[Passage]]]]:
         numbered = itertools.groupby(enumerate(self._batches(reading)), lambda entry: entry[0] // _PIECE_BATCHES)

@@ -12,6 +12,7 @@ from pretrain.data.prepared import MANIFEST
 from pretrain.data.readers import READERS, format_named, suffix_of
 from pretrain.errors import UserError
 from pretrain.storage import remote
+from pretrain.storage.visibility import refresh
 
 _COMPANION = re.compile(
     r"\..*|_SUCCESS|_(common_)?metadata|_(started|committed)_.*|(README|LICEN[CS]E)(\.\w+)?|epoch_\d+_metrics\.json"
@@ -92,6 +93,8 @@ def _matches(pattern: str) -> list[Path]:
 
 def _on_disk(pattern: str, key: str, cache: Path | None) -> list[DataFile]:
     if not (matches := _matches(pattern)):
+        refresh(Path(pattern).expanduser())  # another host may have just written it
+    if not (matches := matches or _matches(pattern)):
         cause = "matches no file" if glob.escape(pattern) != pattern else "does not exist"
         raise UserError(f"{key}: {pattern} {cause}.", f"Relative paths start from {Path.cwd()}.")
     files: list[DataFile] = []

@@ -1,4 +1,4 @@
-"""The token store. A shard is one memory-mapped file of records, each with a run of values in every named column.
+"""The token store. A shard is one file of records, each with a run of values in every named column.
 
 Layout: the arrays, each aligned to 64 bytes; a JSON footer that locates them; the footer's length; a magic word.
 """
@@ -6,7 +6,6 @@ Layout: the arrays, each aligned to 64 bytes; a JSON footer that locates them; t
 import functools
 import hashlib
 import json
-import mmap
 import re
 import shutil
 import struct
@@ -21,6 +20,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pretrain.errors import UserError, refuse_newer
+from pretrain.storage.arrays import FileArray, OpenFile
 from pretrain.storage.cache import digest
 
 FORMAT = 1
@@ -112,16 +112,16 @@ class Shard:
             if at["start"] + at["count"] * int(at["dtype"][2]) > size or offsets["count"] != self.records + 1:
                 raise ValueError(name)
 
-    def values(self, column: str = TOKENS) -> np.ndarray:
-        return _map(self)[column]
+    def values(self, column: str = TOKENS) -> FileArray:
+        return _open(self)[column]
 
-    def offsets(self, column: str = TOKENS) -> np.ndarray:
+    def offsets(self, column: str = TOKENS) -> FileArray:
         """Record i has the values from offsets[i] to offsets[i + 1]."""
-        return _map(self)[f"{column}.offsets"]
+        return _open(self)[f"{column}.offsets"]
 
     def record(self, index: int, column: str = TOKENS) -> np.ndarray:
-        offsets = self.offsets(column)
-        return self.values(column)[offsets[index] : offsets[index + 1]]
+        begin, end = self.offsets(column)[index : index + 2].tolist()
+        return self.values(column)[begin:end]
 
 
 class _RecordHashes:
@@ -228,7 +228,6 @@ def _read_footer(path: Path) -> tuple[dict[str, Any], int]:
 
 # A corpus may have more shards than a process may have open files.
 @functools.lru_cache(maxsize=512)
-def _map(shard: Shard) -> dict[str, np.ndarray]:
-    with shard.path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return {name: np.frombuffer(memory, at["dtype"], at["count"], at["start"]) for name, at in shard.layout.items()}
+def _open(shard: Shard) -> dict[str, FileArray]:
+    file = OpenFile(shard.path)
+    return {name: FileArray(file, at["dtype"], at["start"], at["count"]) for name, at in shard.layout.items()}

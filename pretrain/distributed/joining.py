@@ -14,13 +14,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from pretrain.distributed.gpus import expects_gpu, take_gpu
 from pretrain.distributed.network import interface_towards, is_loopback, resolve
 from pretrain.distributed.placement import Placement
 from pretrain.distributed.ranks import Pulse, Ranks
+from pretrain.distributed.timeouts import COLLECTIVE_TIMEOUT
 from pretrain.errors import UserError, brief
 
-# Tokenizing may keep one rank busy for days. It is the watchdog that ends a job that hangs.
-_PATIENCE = timedelta(days=30)
+_MPI_LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK"
 
 _joined: Ranks | None = None
 _meetings = 0
@@ -31,7 +32,7 @@ def join(device_setting: str, patience: float = 600) -> Ranks:
     """`patience` is how many seconds the other ranks may take to arrive."""
     global _joined
     placement = Placement.of(os.environ)
-    wants_gpu = device_setting == "cuda" or (device_setting == "auto" and torch.cuda.is_available())
+    wants_gpu = expects_gpu(device_setting)
     if _joined and wants_gpu != (_joined.device.type == "cuda"):
         leave()
     if not _joined:
@@ -45,12 +46,15 @@ def join(device_setting: str, patience: float = 600) -> Ranks:
             ranks = replace(ranks, channel=channels[0], background_channel=channels[1]) if channels else ranks
             hosts = ranks.gather(socket.gethostname())
         for channel in channels:
-            dist.distributed_c10d._set_pg_timeout(_PATIENCE, channel)
+            dist.distributed_c10d._set_pg_timeout(COLLECTIVE_TIMEOUT, channel)
         ranks = replace(ranks, hosts=hosts, local_size=placement.local_size or hosts.count(hosts[ranks.rank]))
         with ranks.together():
-            device = _take_gpu(placement.local_rank, ranks.local_size) if wants_gpu else ranks.device
+            device = take_gpu(placement.local_rank, ranks.local_size) if wants_gpu else ranks.device
+        ranks.require_same({"their devices": device.type}, "Leave out the hosts without a GPU, or set device: cpu.")
         # DeepSpeed takes its device from here.
         os.environ["LOCAL_RANK"] = str(placement.local_rank if device.index is None else device.index)
+        if _MPI_LOCAL_RANK in os.environ:  # it asserts that the two agree, even for a launcher inside mpirun
+            os.environ[_MPI_LOCAL_RANK] = os.environ["LOCAL_RANK"]
         if ranks.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // ranks.local_size)))
         _joined = replace(ranks, device=device)
@@ -78,10 +82,10 @@ def _start_group(placement: Placement, backend: str, patience: float) -> None:
     if interface := interface_towards(main_address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     with _connecting(placement):
-        timeout = _PATIENCE if backend == "nccl" else timedelta(seconds=patience)
+        timeout = COLLECTIVE_TIMEOUT if backend == "nccl" else timedelta(seconds=patience)
         dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.size, timeout=timeout)
     if backend == "gloo":
-        dist.distributed_c10d._set_pg_timeout(_PATIENCE)
+        dist.distributed_c10d._set_pg_timeout(COLLECTIVE_TIMEOUT)
 
 
 @contextmanager
@@ -162,18 +166,3 @@ def _meet(store: dist.Store, placement: Placement, patience: float) -> str:
         time.sleep(0.05)
     addresses = [address for seen in store.multi_get(keys) if (address := json.loads(seen))]
     return min(addresses, key=is_loopback, default="127.0.0.1")
-
-
-def _take_gpu(local_rank: int, local_size: int) -> torch.device:
-    count = torch.cuda.device_count()
-    is_bound = count == 1 and (
-        "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
-    )
-    if local_rank >= count and not is_bound:
-        raise UserError(
-            f"device: {local_size} ranks on a host need a GPU each, but PyTorch sees {count}.",
-            "Check the driver, CUDA_VISIBLE_DEVICES and the number of ranks, or set device: cpu.",
-        )
-    device = torch.device("cuda", 0 if is_bound else local_rank)
-    torch.cuda.set_device(device)
-    return device

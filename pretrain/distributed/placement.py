@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pretrain.errors import UserError
 
@@ -35,8 +35,8 @@ class Placement:
             return int(variables.get(name, default))
 
         complete = [names for names in _LAUNCHERS if all(name in variables for name in names)]
-        if {"RANK", "WORLD_SIZE"} <= variables.keys():
-            complete.insert(0, _LAUNCHERS[0])  # Kubernetes operators set no local rank
+        if is_without_local_rank(variables):
+            complete.insert(0, _LAUNCHERS[0])
         if not complete:
             return cls()
         rank, size, local_rank = map(number, complete[0])
@@ -48,6 +48,30 @@ class Placement:
         # Jobs that share a Slurm node must not share a port.
         port = 20000 + number("SLURM_JOB_ID") % 10000 if "SLURM_JOB_ID" in variables else DEFAULT_PORT
         return cls(rank, size, local_rank, local_size, address, number("MASTER_PORT", port))
+
+
+def is_without_local_rank(variables: Mapping[str, str]) -> bool:
+    """Platforms such as Kubeflow start one process on each node, and set RANK and WORLD_SIZE alone.
+
+    Scripts also copy these two from srun's or mpirun's variables, which then give the local rank.
+    """
+    if "LOCAL_RANK" in variables or not {"RANK", "WORLD_SIZE"} <= variables.keys():
+        return False
+    own = variables["RANK"], variables["WORLD_SIZE"]
+    return not any((variables.get(rank), variables.get(size)) == own for rank, size, _ in _LAUNCHERS[1:])
+
+
+def node_placement(variables: Mapping[str, str]) -> Placement:
+    """For a process that stands for its node: `rank` is the node's number, and `size` counts nodes."""
+    placement = Placement.of(variables)
+    if placement.local_rank:
+        raise UserError(
+            "Another launcher has started several processes on this host, and each would start all its ranks.",
+            "Start one on each host, or run `pretrain train` under that launcher.",
+        )
+    # Kubeflow counts WORLD_SIZE in ranks once it is told how many a node has.
+    nodes = variables.get("PET_NNODES", "")
+    return replace(placement, size=int(nodes)) if nodes.isdecimal() else placement
 
 
 def _first_node(nodes: str | None) -> str:

@@ -42,6 +42,10 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def is_first_on_host(self) -> bool:
+        return self.hosts.index(self.hosts[self.rank]) == self.rank
+
     def name(self, ranks: Iterable[int]) -> str:
         """As in "rank 0 on a; ranks 2, 3 on b"."""
         by_host = [(host, list(group)) for host, group in itertools.groupby(ranks, self.hosts.__getitem__)]

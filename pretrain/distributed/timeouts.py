@@ -1,7 +1,12 @@
 """How long ranks wait for each other."""
 
+from datetime import timedelta
+
 from pretrain.durations import Duration
 from pretrain.errors import UserError
+
+# Tokenizing may keep one rank busy for days. It is the watchdog that ends a job that hangs.
+COLLECTIVE_TIMEOUT = timedelta(days=30)
 
 
 def hang_seconds(setting: str) -> float:

@@ -28,11 +28,15 @@ _GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited
 _watches = itertools.count()
 
 
+def is_launched(ranks: Ranks) -> bool:
+    """A lone process without a launcher may be a notebook, or stand in a debugger, and so gets any time."""
+    return ranks.size > 1 or "WORLD_SIZE" in os.environ
+
+
 @contextmanager
 def watched(ranks: Ranks, hang_timeout: float, note: Callable[[str], None]) -> Iterator[None]:
     """`note` gets the last words. A rank counts as stuck only while `ranks.pulse.is_watched`."""
-    # A lone process without a launcher may be a notebook, or stand in a debugger.
-    watchdog = _Watchdog(ranks, hang_timeout, note) if ranks.size > 1 or "WORLD_SIZE" in os.environ else None
+    watchdog = _Watchdog(ranks, hang_timeout, note) if is_launched(ranks) else None
     try:
         yield
     except RuntimeError as error:

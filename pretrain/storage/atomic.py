@@ -4,9 +4,11 @@ import errno
 import json
 import os
 import shutil
+import socket
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from safetensors import SafetensorError
 
 from pretrain.errors import RunFailed, UserError, brief
 
-_UNFINISHED = ".partial"
+UNFINISHED = ".partial"
+
 _WRONG_PLACE = {errno.EACCES, errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.EPERM, errno.EROFS}
 
 
@@ -32,32 +35,23 @@ def writing(path: Path | str) -> Iterator[None]:
         ) from error
 
 
+def host_tag() -> str:
+    """Stands for this host in a file's name."""
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
 def unfinished_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_UNFINISHED}")
+    return path.with_name(f".{path.name}.{host_tag()}-{uuid.uuid4().hex[:8]}{UNFINISHED}")
 
 
 def is_unfinished(path: Path) -> bool:
-    return path.name.startswith(".") and path.name.endswith(_UNFINISHED)
+    return path.name.startswith(".") and path.name.endswith(UNFINISHED)
 
 
-def remove_unfinished(folder: Path, name: str = "*") -> None:
+def remove_unfinished(folder: Path, name: str = "*", own_host_only: bool = False) -> None:
     """Remove what a killed writer left. The caller holds the lock that keeps live writers out."""
-    for path in folder.glob(f".{name}.*{_UNFINISHED}"):
+    for path in folder.glob(f".{name}.{f'{host_tag()}-' * own_host_only}*{UNFINISHED}"):
         _delete(path)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Give a name under which to write a file or a folder, and move that to `path` when the block succeeds."""
-    draft = unfinished_name(path)
-    with writing(path):
-        try:
-            yield draft
-            for file in draft.rglob("*") if draft.is_dir() else ():
-                sync(file)
-            publish(draft, path)
-        finally:
-            _delete(draft)
 
 
 def publish(draft: Path, path: Path) -> None:
@@ -68,6 +62,35 @@ def publish(draft: Path, path: Path) -> None:
     draft.replace(path)
     sync(path.parent)
     _delete(former)
+
+
+def publish_new(draft: Path, path: Path) -> None:
+    """Fails if `path` exists. On NFS, replacing a file breaks it for the hosts that have it open."""
+    sync(draft)
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        raise
+    except OSError:  # a folder, whose rename replaces none that has files, or a file system without links
+        draft.rename(path)
+    else:
+        draft.unlink()
+    sync(path.parent)
+
+
+@contextmanager
+def atomic(path: Path, move: Callable[[Path, Path], None] = publish) -> Iterator[Path]:
+    """Give a name under which to write a file or a folder, and move that to `path` when the block succeeds."""
+    draft = unfinished_name(path)
+    with writing(path):
+        try:
+            yield draft
+            for file in draft.rglob("*") if draft.is_dir() else ():
+                sync(file)
+            move(draft, path)
+        except BaseException:
+            _delete(draft)
+            raise
 
 
 def discard(path: Path) -> None:
@@ -95,5 +118,6 @@ def sync(path: Path) -> None:
 def _delete(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
-    elif path.exists():
-        path.unlink()
+    else:
+        with suppress(OSError):  # it is gone already, or a later start removes it
+            path.unlink()

@@ -3,14 +3,16 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from pretrain.storage.atomic import atomic, remove_unfinished, writing
+from pretrain.errors import PretrainError
+from pretrain.storage.atomic import atomic, publish_new, remove_unfinished, writing
+from pretrain.storage.locks import take_lock
+from pretrain.storage.visibility import current_status, exists
 
 
 def digest(value: Any) -> str:
@@ -23,6 +25,8 @@ def file_digest(path: Path) -> str:
 
 
 class Cache:
+    """Only the holder of an entry's lock writes it, and an entry is never replaced."""
+
     def __init__(self, folder: str | Path | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pretrain"
         self.folder = Path(folder).expanduser() if folder else default
@@ -31,42 +35,65 @@ class Cache:
         name = digest(key)
         return self.folder / kind / name[:2] / name
 
+    def has(self, kind: str, key: Any) -> bool:
+        return exists(self.path(kind, key))
+
     def get(self, kind: str, key: Any, make: Callable[[Path], object]) -> Path:
         """The entry for `key`. If it is missing, one process calls `make` while the others wait, however long."""
-        return self._make(self.path(kind, key), make, timeout=-1)
+        return self._make(self.path(kind, key), make, wait=True)
 
     def offer(self, kind: str, key: Any, make: Callable[[Path], object]) -> None:
         """Make the entry, unless it exists or another process is at it."""
         with suppress(_Busy):
-            self._make(self.path(kind, key), make, timeout=0)
+            self._make(self.path(kind, key), make, wait=False)
+
+    def remove_parts(self, kind: str, key: Any, parts_kind: str) -> None:
+        """Remove the entries that a finished entry was made from. Whoever holds its lock owns them."""
+        with _locked(self.path(kind, key), wait=True):
+            shutil.rmtree(self.folder / parts_kind, ignore_errors=True)
 
     def content_digest(self, path: Path) -> str:
         """A file's SHA-256, read again only if the file was touched. No edit can keep the change time."""
-        return self.get("digests", _status(path), lambda draft: draft.write_text(file_digest(path))).read_text()
+        return self.get("digests", file_version(path), lambda draft: draft.write_text(file_digest(path))).read_text()
 
     def knows_content(self, path: Path) -> bool:
-        return self.path("digests", _status(path)).exists()
+        return self.has("digests", file_version(path))
 
-    def _make(self, path: Path, make: Callable[[Path], object], timeout: float) -> Path:
-        if not path.exists():
-            with writing(path.parent):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    held = FileLock(path.with_suffix(".lock")).acquire(timeout)
-                except Timeout:
-                    raise _Busy from None
-                with held:
-                    if not path.exists():
-                        remove_unfinished(path.parent, path.name)
-                        with atomic(path) as draft:
-                            make(draft)
+    def _make(self, path: Path, make: Callable[[Path], object], wait: bool) -> Path:
+        if exists(path):
+            return path
+        with _locked(path, wait):
+            if exists(path):
+                return path
+            # Where locks hold within one host only, another host's job may be making the same entry.
+            remove_unfinished(path.parent, path.name, own_host_only=True)
+            try:
+                with atomic(path, publish_new) as draft:
+                    make(draft)
+            except PretrainError:
+                if not exists(path):
+                    raise
+            remove_unfinished(path.parent, path.name)
         return path
 
 
 class _Busy(Exception):
-    """Not an OSError, as the lock's own is, which would be told as a failure to write."""
+    """Another process holds the entry's lock."""
 
 
-def _status(path: Path) -> list[Any]:
-    status = path.stat()
+@contextmanager
+def _locked(entry: Path, wait: bool) -> Iterator[None]:
+    with writing(entry.parent):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        if not (lock := take_lock(entry.with_suffix(".lock"), wait)):
+            raise _Busy
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def file_version(path: Path) -> list[Any]:
+    """Changes with any edit, also one that another host has just made."""
+    status = current_status(path)
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

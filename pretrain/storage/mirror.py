@@ -1,22 +1,18 @@
 """A remote folder that a run writes to."""
 
-import json
-import threading
-import time
-import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from pretrain.errors import RunFailed, UserError, brief
+from pretrain.errors import UserError, brief
 from pretrain.storage.remote import TRANSFERS, connect, retrying
-
-RENEWAL_SECONDS = 5
 
 
 class RemoteFolder:
     """Names are relative to the folder. Every call retries."""
+
+    is_locked = False
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
@@ -85,35 +81,3 @@ class RemoteFolder:
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
-
-
-class Lease:
-    """A remote store has no locks that die with their holder. So the holder keeps renewing a file instead."""
-
-    NAME = ".lease"
-
-    def __init__(self, folder: RemoteFolder) -> None:
-        self._folder, self._holder = folder, uuid.uuid4().hex
-        self.is_held = False
-        self._renewing = threading.Lock()
-
-    def is_taken(self) -> bool:
-        """Whether someone is renewing it. After a kill, finding out takes a few renewals' time."""
-        first, deadline = self._folder.read(self.NAME), time.monotonic() + 3 * RENEWAL_SECONDS
-        while first and time.monotonic() < deadline:
-            time.sleep(1)
-            if (now := self._folder.read(self.NAME)) != first:
-                return now is not None
-        return False
-
-    def renew(self) -> None:
-        """Take or keep it. A holder that fell silent and was replaced learns of that here, before it writes."""
-        with self._renewing:
-            if self.is_held and self._holder.encode() not in (self._folder.read(self.NAME) or b""):
-                raise RunFailed(f"Another run has taken over {self._folder.url}.", "This one writes no more.")
-            self._folder.write(self.NAME, json.dumps({"holder": self._holder, "time": time.time()}).encode())
-            self.is_held = True
-
-    def release(self) -> None:
-        self._folder.remove([self.NAME])
-        self.is_held = False

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from pretrain.errors import PretrainError, RunFailed, UserError, brief
-from pretrain.storage.atomic import writing
+from pretrain.storage.atomic import UNFINISHED, host_tag, writing
 from pretrain.storage.cache import Cache, digest
 
 Value = TypeVar("Value")
@@ -116,8 +116,8 @@ def fetch(file: RemoteFile, cache: Cache, cancelled: threading.Event | None = No
     """A local copy with the same name. A download that broke off goes on where it stopped."""
 
     def download(draft: Path) -> None:
-        # The cache's lock is held, and this name outlives a killed process.
-        partial = draft.with_name(f"{digest(file.identity)}.download")
+        # The cache's lock is held, at least on this host, and this name outlives a killed process.
+        partial = draft.with_name(f".{digest(file.identity)}.download-{host_tag()}{UNFINISHED}")
         download_to(file, partial, cancelled or threading.Event())
         draft.mkdir()
         partial.rename(draft / file.name)

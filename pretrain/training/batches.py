@@ -2,8 +2,11 @@
 
 import heapq
 import math
+import threading
+import traceback
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,12 +14,14 @@ from pretrain.config import BatchConfig
 from pretrain.data.mixing import Mixture, Order
 from pretrain.distributed import Ranks
 from pretrain.durations import Progress
+from pretrain.errors import DataFailed, PretrainError, RunFailed, brief
 from pretrain.models.batch import PackedBatch
 from pretrain.objectives.base import Objective
 from pretrain.objectives.examples import Examples
 from pretrain.training.timetable import Timetable
 
 _EVAL_EXAMPLES_PER_RANK = 1024
+_POLL_SECONDS = 1
 
 
 class Pick(NamedTuple):
@@ -81,13 +86,31 @@ def _by_length(longest_first: list[Pick], count: int) -> list[list[Pick]]:
     return groups
 
 
+@contextmanager
+def building_together(ranks: Ranks) -> Iterator[None]:
+    """Whatever goes wrong in the block on one rank, all raise DataFailed."""
+    with ranks.together():
+        try:
+            yield
+        except PretrainError as error:
+            raise DataFailed(error.problem, error.remedy) from error
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise DataFailed(
+                f"Building a batch failed at {place.filename}:{place.lineno}: {type(error).__name__}: {brief(error)}",
+                "Fix the cause, then run the same command.",
+            ) from error
+
+
 def evaluation_batches(examples: Examples, division: Division) -> Iterator[tuple[list[int], PackedBatch]]:
     """This rank's share of all the examples. Each batch comes with the numbers of those in it."""
     block = _EVAL_EXAMPLES_PER_RANK * division.ranks.size
     for first in range(0, len(examples), block):
-        picks = [Pick(examples.length(i, 0), i, 0) for i in range(first, min(first + block, len(examples)))]
-        for group in replace(division, accumulation=None).own_groups(picks):
-            yield [pick.example for pick in group], division.pack(examples, group)
+        with building_together(division.ranks):  # ahead of the forward passes, in which ZeRO-3 communicates
+            picks = [Pick(examples.length(i, 0), i, 0) for i in range(first, min(first + block, len(examples)))]
+            groups = replace(division, accumulation=None).own_groups(picks)
+            built = [([pick.example for pick in group], division.pack(examples, group)) for group in groups]
+        yield from built
 
 
 @dataclass(frozen=True)
@@ -107,19 +130,55 @@ class StepBatches:
     ) -> None:
         self._examples, self._config, self._timetable, self._division = examples, config, timetable, division
         self._order = order
-        self._thread = ThreadPoolExecutor(1, "batches")
+        self._after: Progress | None = None
         self._ahead: Future[StepBatch] | None = None
+        self._seconds_waited = 0
+        self._is_closed = False
 
-    def following(self, done: Progress) -> StepBatch:
-        batch = self._ahead.result() if self._ahead else None
-        if batch is None or batch.before != done:
-            batch = self._make(done)
-        is_last = self._timetable.length.is_over(batch.after)
-        self._ahead = None if is_last else self._thread.submit(self._make, batch.after)
+    def label_counts(self, done: Progress) -> tuple[list[int], bool]:
+        """Of the batch that follows `done`, and whether that is ready. It waits for a second at most."""
+        ahead = self._ahead if self._ahead and self._after == done else self._begin(done)
+        if wait([ahead], _POLL_SECONDS).done and not ahead.exception():
+            return ahead.result().label_counts, True
+        self._seconds_waited += _POLL_SECONDS
+        return [0] * len(self._division.objective.terms), False
+
+    def check(self, patience: float) -> None:
+        """Raises what building the batch raised, or that it has been awaited for too long."""
+        if self._ahead and self._ahead.done():
+            self._ahead.result()
+        elif self._seconds_waited > patience:
+            raise RunFailed(
+                f"The next batch was not built in {patience:g} s.",
+                "Check the disk that holds data.cache, then run the same command. hang_timeout sets the limit.",
+            )
+
+    def take(self) -> StepBatch:
+        """The batch that is ready."""
+        assert self._ahead
+        batch = self._ahead.result(timeout=0)
+        if not self._timetable.length.is_over(batch.after):
+            self._begin(batch.after)
         return batch
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._is_closed = True
+        wait(filter(None, [self._ahead]), _POLL_SECONDS)
+
+    def _begin(self, done: Progress) -> Future[StepBatch]:
+        former, outcome = self._ahead, Future[StepBatch]()
+
+        def build() -> None:
+            wait(filter(None, [former]))  # after a rollback it may still be at work, and the order is not thread-safe
+            try:
+                outcome.set_result(self._make(done))
+            except BaseException as error:  # noqa: BLE001
+                outcome.set_exception(error)
+
+        self._after, self._ahead, self._seconds_waited = done, outcome, 0
+        # A pool would wait at exit for a thread whose disk never answers.
+        threading.Thread(target=build, name="batches", daemon=True).start()
+        return outcome
 
     def _make(self, done: Progress) -> StepBatch:
         with self._division.objective.at(self._timetable.length.fraction(done)):
@@ -149,6 +208,8 @@ class StepBatches:
         picks: list[Pick] = []
         tokens = 0
         while len(picks) < most_sequences:
+            if self._is_closed:
+                raise CancelledError
             example, epoch = self._order.at(done.position + len(picks))
             pick = Pick(self._examples.length(example, epoch), example, epoch)
             tokens += pick.length

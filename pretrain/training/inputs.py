@@ -1,7 +1,7 @@
 """What an experiment trains and on what: the model's config, the tokenizer, the objective and the examples."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,12 +49,14 @@ class Inputs:
         earlier: Path | None = None,
         trains: bool = True,
         cache: Cache | None = None,
+        unchanged: Container[str] = (),
     ) -> None:
         """`earlier` is a checkpoint, whose tokenizer takes the place of a learnt one.
 
         Without `trains`, `data.train` is left alone, and `read_held_out` takes the place of `read_data`.
+        `unchanged` has the keys that a resumed run sets as it did before.
         """
-        self._experiment = experiment
+        self._experiment, self._unchanged = experiment, unchanged
         data = experiment.data
         self._cache = cache or Cache(data.cache)
         objective_class = find_objective(experiment.objective.name)
@@ -91,7 +93,7 @@ class Inputs:
         """For each word that was added to the tokenizer."""
         if self.adds_words and not earlier:
             self._add_words()
-        self.target_tokenizer = self._find_target_tokenizer(objective_class.needs_column)
+        self.target_tokenizer = self._find_target_tokenizer(objective_class.needs_column, earlier)
         self.vocabulary = Vocabulary.of(self.tokenizer)
         self.objective: Objective = objective_class(experiment.objective, self.vocabulary, data.max_length)
         if self.target_tokenizer:
@@ -167,7 +169,7 @@ class Inputs:
         self, earlier: Path | None, needs_sentinels: bool
     ) -> tuple[transformers.PreTrainedTokenizerBase, str]:
         config = self._experiment.tokenizer
-        if config.name and not (earlier and self.adds_words):
+        if config.name and not (earlier and self.adds_words) and self._must_load(config.name, "tokenizer.name"):
             name = stage(config.name, "tokenizer.name", self._cache)
             return load_tokenizer(name, config.lowercase, config.kind), redact(config.name)
         if earlier:
@@ -193,12 +195,22 @@ class Inputs:
         self.tokenizer_origin += f", with {len(self.former_pieces):,} new words"
         self.config.vocab_size = max(self.config.vocab_size, *(new_id + 1 for new_id in self.former_pieces), 0)
 
-    def _find_target_tokenizer(self, needed: str | None) -> transformers.PreTrainedTokenizerBase | None:
+    def _must_load(self, name: str, key: str) -> bool:
+        """A checkpoint holds its tokenizers, so resuming needs no hub. A file that is still there is compared."""
+        return key not in self._unchanged or Path(name).expanduser().exists()
+
+    def _find_target_tokenizer(
+        self, needed: str | None, earlier: Path | None
+    ) -> transformers.PreTrainedTokenizerBase | None:
         if not self.options.has_targets:
             return None
         if not needed:
             log.warning("data.target_column is stored, but %s does not train on it", self._experiment.objective.name)
         name, key = self._experiment.tokenizer.target, "tokenizer.target"
+        if name and earlier and not self._must_load(name, key):
+            if not (earlier / TARGET_TOKENIZER).is_dir():  # it was the text's own
+                return self.tokenizer
+            name = str(earlier / TARGET_TOKENIZER)
         stores = [file.local_folder(self._cache) / TARGET_TOKENIZER for file in filter(is_store, self._train_files)]
         kept = [folder for folder in (*stores, Path(self.source.name, TARGET_TOKENIZER)) if needed and folder.is_dir()]
         name = stage(name, key, self._cache) if name else str(kept[0]) if kept else None

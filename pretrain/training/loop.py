@@ -15,10 +15,13 @@ from pretrain.checkpoints.saving import Saver
 from pretrain.config import Experiment
 from pretrain.data.order import derive_seed
 from pretrain.distributed import Ranks
+from pretrain.distributed.timeouts import hang_seconds
+from pretrain.distributed.watchdog import is_launched
 from pretrain.durations import Progress
 from pretrain.engine.engine import Engine
 from pretrain.engine.wrapper import Wrapper
-from pretrain.training.batches import StepBatch, StepBatches
+from pretrain.errors import DataFailed
+from pretrain.training.batches import StepBatch, StepBatches, building_together
 from pretrain.training.guard import Guard
 from pretrain.training.reporting import Reporter
 from pretrain.training.stopping import StopRequests
@@ -50,30 +53,23 @@ class Loop:
     saved_step: int | None = None
     eval_loss: float | None = None
     best_eval_loss: float | None = None
+    _is_permanent: bool = False
     _saved_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> str | None:
-        """Train to the end, or until asked to stop; either way, save. Returns the reason for stopping early."""
+        """Train until the end, a request to stop or a failure of the data, and save. Returns why it stopped early."""
         self.reporter.start_from(self.progress, is_afresh=not self.progress.steps)
         if self.evaluate and self.evaluates_first and not self.progress.steps:
             self.reporter.evaluation(self.progress, self.evaluate())
         if self.experiment.guard.spike:
             self._save()  # something to roll back to
-        reason = None
-        while not self.timetable.length.is_over(self.progress):
-            with self.timing.of("data"):
-                batch = self.batches.following(self.progress)
-            request = self.stop_requests.reason or ("a callback" if self.reporter.is_stop_wanted() else None)
-            flags = [bool(request), self._is_save_due_by_time(), self.saver.is_writing]
-            *counts, must_stop, must_save, is_writing = self.ranks.sum([*batch.label_counts, *flags])
-            if not is_writing:
-                self._finish_saving()
-            if must_stop:
-                reason = next(filter(None, self.ranks.gather(request)))
-                break
-            if must_save and not self.guard.is_failing:
+        try:
+            reason = self._take_steps()
+        except DataFailed:
+            if self.progress.steps:
                 self._save()
-            self._step(batch, counts)
+                self._finish_saving()
+            raise
         self._save()
         self._finish_saving()
         return reason
@@ -103,6 +99,29 @@ class Loop:
             best_eval_loss=self.best_eval_loss,
         )
 
+    def _take_steps(self) -> str | None:
+        if self.timetable.length.is_over(self.progress) and self.eval_loss is None:
+            self._end_step(self.progress, is_last=True)  # the last start ended before its final evaluation
+        patience = hang_seconds(self.experiment.hang_timeout) if is_launched(self.ranks) else math.inf
+        while not self.timetable.length.is_over(self.progress):
+            with self.timing.of("data"):
+                own_counts, is_ready = self.batches.label_counts(self.progress)
+            request = self.stop_requests.reason or ("a callback" if self.reporter.is_stop_wanted() else None)
+            flags = [bool(request), self._is_save_due_by_time(), self.saver.is_writing, not is_ready]
+            *counts, must_stop, must_save, is_writing, must_wait = self.ranks.sum([*own_counts, *flags])
+            if not is_writing:
+                self._finish_saving()
+            if must_stop:
+                return next(filter(None, self.ranks.gather(request)))
+            if must_save and not self.guard.is_failing:
+                self._save()
+            if must_wait:
+                with building_together(self.ranks):
+                    self.batches.check(patience)
+            else:
+                self._step(self.batches.take(), counts)
+        return None
+
     def _step(self, batch: StepBatch, counts: list[float]) -> None:
         before, after, timetable = batch.before, batch.after, self.timetable
         is_last = timetable.length.is_over(after)
@@ -119,15 +138,19 @@ class Loop:
         self.progress = after
         figures = self.wrapper.figures(self.engine.state) | self.timing.take_means() if is_logged else {}
         self.reporter.step(after, result, lr, self.guard.skipped, is_logged, figures)
-        loss = None
+        self._end_step(before, is_last)
+
+    def _end_step(self, before: Progress, is_last: bool) -> None:
+        after, timetable, loss = self.progress, self.timetable, None
+        self.eval_loss, self._is_permanent = None, timetable.save_for_good.recurs_between(before, after)
         if self.evaluate and (is_last or timetable.evaluate.recurs_between(before, after)):
             loss = self.reporter.evaluation(after, self.evaluate())
         is_best = self._is_best(loss) and self.experiment.checkpoint.keep_best
         if is_last:
             self.guard.check_ending(after.steps, self.engine.updates, loss)
-        is_permanent = timetable.save_for_good.recurs_between(before, after)
-        if is_best or is_permanent or (timetable.save.recurs_between(before, after) and not self.guard.is_failing):
-            self._save(is_permanent)
+        is_due = timetable.save.recurs_between(before, after) and not self.guard.is_failing
+        if is_best or is_due or self._is_permanent:
+            self._save()
 
     def _is_best(self, loss: float | None) -> bool:
         """Takes note of this step's held-out loss."""
@@ -137,10 +160,10 @@ class Loop:
         self.best_eval_loss = loss
         return True
 
-    def _save(self, is_permanent: bool = False) -> None:
+    def _save(self) -> None:
         if self.saved_step != self.progress.steps:
             self._finish_saving()
-            state = replace(self.state(), is_permanent=is_permanent)
+            state = replace(self.state(), is_permanent=self._is_permanent)
             with self.timing.of("checkpoint"):
                 self.reporter.before_checkpoint()
                 slices = [*self.engine.state.slices(), *self.wrapper.slices()]

@@ -1,6 +1,7 @@
 """Where a run's first weights come from: its own checkpoint, another run's, a trained model, or chance."""
 
 import logging
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +38,8 @@ class Origin:
     """Holds the config and the tokenizer of that run."""
     state: RunState | None = None
     checkpoint: Checkpoint | None = None
+    unchanged: Set[str] = frozenset()
+    """For a resumed run, the keys of the model and the tokenizers that name what they did before."""
 
     @classmethod
     def of_new_run(cls, experiment: Experiment, ranks: Ranks) -> "Origin":
@@ -58,12 +61,21 @@ class Origin:
 
     @classmethod
     def of_own_past(
-        cls, experiment: Experiment, ranks: Ranks, folder: Path, state: RunState, checkpoint: Checkpoint | None
+        cls,
+        experiment: Experiment,
+        ranks: Ranks,
+        folder: Path,
+        state: RunState,
+        checkpoint: Checkpoint | None,
+        unchanged: Set[str],
     ) -> "Origin":
         """A resumed run needs neither the run nor the trained model that it started from, which may be gone."""
         name = experiment.model.name
         is_described = is_recipe(name) if name else not experiment.start.checkpoint
-        return cls(_local_name(experiment, ranks) if is_described else str(folder), "resume", folder, state, checkpoint)
+        if name and name not in PRESETS and "model.name" in unchanged:  # a config file may be gone too
+            is_described &= all(ranks.gather(Path(name).expanduser().exists()))
+        model_name = _local_name(experiment, ranks) if is_described else str(folder)
+        return cls(model_name, "resume", folder, state, checkpoint, unchanged)
 
     def make_model(self, inputs: Inputs, experiment: Experiment) -> tuple[transformers.PreTrainedModel, str]:
         """The model with the objective's own modules, and in words where its weights are from."""

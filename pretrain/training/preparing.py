@@ -13,6 +13,7 @@ from pretrain.storage.cache import Cache
 from pretrain.training.console import Console
 from pretrain.training.findings import describe
 from pretrain.training.inputs import Inputs
+from pretrain.training.mounts import check_cache_mount
 from pretrain.training.origin import Origin
 from pretrain.training.validation import validate
 
@@ -44,6 +45,7 @@ def prepare(experiment: Experiment) -> Prepared:
     hang_timeout = hang_seconds(experiment.hang_timeout)
     ranks = distributed.join("cpu", hang_timeout)
     with Console(sys.stderr, ranks.is_main) as console, watched(ranks, hang_timeout, console.write_to_file):
+        check_cache_mount(experiment.data.cache, ranks)
         origin = Origin.of_new_run(experiment, ranks)
         with ranks.together():
             inputs = Inputs(experiment, origin.model_name, origin.folder)

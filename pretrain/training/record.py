@@ -17,13 +17,13 @@ from pretrain.data.prepared import TARGET_TOKENIZER
 from pretrain.data.sources import absolute, as_list, named_sets
 from pretrain.data.tokenizer import save_tokenizer
 from pretrain.engine.settings import EngineSettings
-from pretrain.errors import redact
+from pretrain.errors import UserError, redact
 from pretrain.experiment_files import dump_experiment
 from pretrain.models.exporting import UNTRAINED_FILE, save_weights
 from pretrain.models.presets import PRESETS
 from pretrain.storage.atomic import write_json, write_text, writing
 from pretrain.training.inputs import Inputs
-from pretrain.training.run_files import ENGINE, leaves
+from pretrain.training.run_files import ENGINE, leaves, parse_settings
 from pretrain.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,25 @@ def record_settings(folder: RunFolder, experiment: Experiment, settings: EngineS
         log.info("Changed since the last start: %s", "; ".join(changes))
     write_text(folder.config, text)
     write_json(engine_file, {"_summary": settings.describe()} | settings.for_deepspeed())
+
+
+def unchanged_sources(folder: RunFolder, experiment: Experiment) -> set[str]:
+    """The keys of the model and the tokenizers that name what they did at the run's last start."""
+    try:
+        former = parse_settings(folder.config.read_bytes(), folder.config)
+    except (OSError, UserError):
+        return set()
+    tokenizer = experiment.tokenizer
+    names = {
+        "model.name": experiment.model.name,
+        "tokenizer.name": tokenizer.name,
+        "tokenizer.target": tokenizer.target,
+    }
+    return {
+        key
+        for key, name in names.items()
+        if name and former.get(key) in (redact(name), str(Path(name).expanduser().absolute()))
+    }
 
 
 def shared_settings(experiment: Experiment, settings: EngineSettings) -> dict[str, Any]:

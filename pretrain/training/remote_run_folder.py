@@ -2,7 +2,6 @@
 
 import shutil
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,13 +10,15 @@ from pretrain.distributed import Ranks
 from pretrain.errors import PretrainError
 from pretrain.storage.atomic import writing
 from pretrain.storage.cache import Cache, digest
-from pretrain.storage.mirror import RENEWAL_SECONDS, Lease, RemoteFolder
+from pretrain.storage.locks import Lease
+from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import stage
+from pretrain.training.mounts import output_not_shared
 from pretrain.training.run_files import CONFIG, ENGINE, LOG, MARKER, METRICS, PROFILE, STARTS
 from pretrain.training.run_folder import RunFolder
 
 _RECORDS = (CONFIG, ENGINE, METRICS, LOG, STARTS)
-_RENEWALS_PER_UPLOAD = 6
+_SECONDS_BETWEEN_UPLOADS = 30
 
 
 class RemoteRunFolder(RunFolder):
@@ -32,9 +33,7 @@ class RemoteRunFolder(RunFolder):
         self._uploaded: dict[Path, tuple[int, int]] = {}
         self._uploading = threading.RLock()
         self._closing = threading.Event()
-        # Two threads, so that a slow upload does not make the run look dead.
-        jobs = ((self._lease.renew, 1), (self._upload_records, _RENEWALS_PER_UPLOAD))
-        self._threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]
+        self._uploader = threading.Thread(target=self._keep_uploading, daemon=True)
 
     def inspect(self) -> None:
         names = self._remote.names()
@@ -42,9 +41,7 @@ class RemoteRunFolder(RunFolder):
             self._refuse_foreign([name for name in names if name != Lease.NAME])
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        self._acquire()
-        if self._lease.is_taken():
-            raise self._in_use()
+        self._acquire()  # finds out now whether we may write
         with writing(self.path):
             # What is left here from an earlier start may be behind the remote folder, or ahead of its checkpoints.
             for stale in (self.model, self.path / "tensorboard"):
@@ -55,9 +52,10 @@ class RemoteRunFolder(RunFolder):
                     (self.path / name).write_bytes(self._remote.read(name) or b"")
         if MARKER in names:
             self._read_marker()
-        self._lease.renew()  # finds out now whether we may write
-        for thread in self._threads:
-            thread.start()
+        self._uploader.start()
+
+    def check_mount(self, ranks: Ranks) -> None:
+        """The hosts need no shared one."""
 
     def check_shared(self, ranks: Ranks) -> None:
         """Each rank reaches the URL by itself, with its host's endpoint and credentials."""
@@ -66,7 +64,7 @@ class RemoteRunFolder(RunFolder):
         expected = ranks.gather(seen)[0]
         with ranks.together():
             if seen != expected:
-                raise self._not_shared(ranks)
+                raise output_not_shared(self.location, ranks)
             if expected and not ranks.is_main:
                 self._remote.write(probe := f".probe-{ranks.rank}", b"")
                 self._remote.remove([probe])
@@ -79,13 +77,11 @@ class RemoteRunFolder(RunFolder):
         return Path(stage(f"{self.location}/{self.model.name}", "output", self._cache))
 
     def release(self) -> None:
-        if self._lease.is_held and not self._closing.is_set():
+        if self._uploader.is_alive():
             self._closing.set()
-            for thread in self._threads:
-                thread.join()
+            self._uploader.join()
             with suppress(PretrainError):  # the run's own outcome matters more
                 self._upload_records()
-                self._lease.release()
         super().release()
 
     def _has_model(self) -> bool:
@@ -113,8 +109,8 @@ class RemoteRunFolder(RunFolder):
                     self._remote.write(file.relative_to(self.path).as_posix(), file.read_bytes())
                     self._uploaded[file] = version
 
-    def _repeat(self, job: Callable[[], None], renewals: int) -> None:
-        while not self._closing.wait(renewals * RENEWAL_SECONDS):
+    def _keep_uploading(self) -> None:
+        while not self._closing.wait(_SECONDS_BETWEEN_UPLOADS):
             # A fault that lasts is reported by the next checkpoint, which goes the same way.
             with suppress(PretrainError, OSError):
-                job()
+                self._upload_records()

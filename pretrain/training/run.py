@@ -12,6 +12,7 @@ from pretrain import distributed
 from pretrain.checkpoints.format import RunState
 from pretrain.checkpoints.saving import Saver
 from pretrain.config import Experiment
+from pretrain.distributed.gpus import warn_of_idle_gpus
 from pretrain.distributed.timeouts import hang_seconds
 from pretrain.distributed.watchdog import watched
 from pretrain.engine.memory import explained_exhaustion, keep_freed_memory
@@ -48,6 +49,7 @@ def train(experiment: Experiment, callbacks: Sequence[Callback] = ()) -> Result:
     if ranks.device.type == "cpu":
         keep_freed_memory()
     with Console(sys.stdout, ranks.is_main) as console, ExitStack() as resources:
+        warn_of_idle_gpus(ranks)
         try:
             with watched(ranks, hang_timeout, console.write_to_file), explained_exhaustion():
                 with ranks.together():
@@ -144,6 +146,7 @@ def _export(setup: Setup, loop: Loop) -> None:
     setup.ranks.pulse.is_watched = False  # an upload may take long
     with setup.ranks.together():
         if setup.ranks.is_main:
+            folder.check_owner()
             with atomic(folder.model) as draft:
                 draft.mkdir()
                 weights |= setup.untrained
@@ -152,6 +155,7 @@ def _export(setup: Setup, loop: Loop) -> None:
                 write_model(draft, inputs.model_class, config, weights, inputs.tokenizer)
                 save_generation_files(inputs, setup.model.stock, draft)
             folder.mark_finished(loop.state())
+    folder.check_shared(setup.ranks)  # any rank's caller may load the model next
     log.info("Finished at step %d. The model is in %s/model", loop.progress.steps, folder.location)
 
 

@@ -1,38 +1,41 @@
 """A run's folder: who may write it, and what it says about the run."""
 
 import json
-import time
 import uuid
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from pretrain.checkpoints.format import RunState
 from pretrain.checkpoints.history import History
 from pretrain.distributed import Ranks
 from pretrain.errors import UserError, redact, refuse_newer
 from pretrain.storage.atomic import is_unfinished, remove_unfinished, write_json, writing
+from pretrain.storage.locks import Lease, MountedFolder, take_lock
+from pretrain.storage.visibility import appears, exists, list_names, refresh
+from pretrain.training.mounts import check_output_mount, output_not_shared
 from pretrain.training.run_files import CONFIG, LOG, MARKER
 
 FORMAT = 1
 
 _LOCK = ".lock"
-_SECONDS_TO_APPEAR = 15
-HARMLESS = {_LOCK, "lost+found", ".DS_Store"}
+HARMLESS = {_LOCK, Lease.NAME, "lost+found", ".DS_Store"}
 
 
 class RunFolder:
+    """The main rank owns it. The others only write their own files into the drafts of its checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.location = str(path)
-        self.history = History(path)
         self.model = path / "model"
         self.config = path / CONFIG
         self.log = path / LOG
         self._marker = path / MARKER
-        # The system frees the lock when its holder dies.
-        self._lock = FileLock(path / _LOCK, timeout=0)
+        self._lock: FileLock | None = None
+        self._lease = Lease(MountedFolder(path))
+        self.history = History(path, self._lease.renew)
 
     @property
     def name(self) -> str:
@@ -40,41 +43,50 @@ class RunFolder:
 
     def inspect(self) -> None:
         """Refuse a folder that holds something else, and lock one that holds a run. Creates nothing."""
-        if self._marker.exists():
-            self._read_marker()
-            self._acquire()
-            return
+        refresh(self.path)
         with writing(self.path):
-            entries = sorted(self.path.iterdir()) if self.path.exists() else []
-        self._refuse_foreign([entry.name for entry in entries if not is_unfinished(entry)])
+            names = list_names(self.path)
+        if MARKER not in names:
+            self._refuse_foreign([name for name in names if not is_unfinished(Path(name))])
+            return
+        self._read_marker()
+        self._acquire()
+
+    def check_mount(self, ranks: Ranks) -> None:
+        check_output_mount(self.path, ranks)
 
     def check_shared(self, ranks: Ranks) -> None:
-        """Each rank writes its part of a checkpoint, so all must see what the main rank sees."""
-        expected = ranks.gather(self._marker.read_bytes() if ranks.is_main and self._marker.exists() else None)[0]
-        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        """Wait until every rank sees the folder as the main rank does."""
+        expected = ranks.gather(self._marker.read_bytes() if ranks.is_main and exists(self._marker) else None)[0]
         with ranks.together():
-            while expected and not self._shows(expected):
-                if time.monotonic() > deadline:
-                    raise self._not_shared(ranks)
-                time.sleep(0.2)
+            if expected and not ranks.is_main:
+                refresh(self.path)
+                if not appears(self.path, lambda: self._marker.read_bytes() == expected):
+                    raise output_not_shared(self.location, ranks)
 
     def claim(self) -> None:
         """Mark the folder as that of a run under way."""
-        if not self._lock.is_locked:
+        if not self._lock:
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
             self._acquire()
-            if self._marker.exists():
+            if exists(self._marker):
                 raise self._in_use()
         remove_unfinished(self.path)
         self.mark_finished(None)
 
+    def check_owner(self) -> None:
+        self._lease.renew()
+
     def release(self) -> None:
-        self._lock.release(force=True)
+        self._lease.release()
+        if lock := self._lock:
+            self._lock = None
+            lock.release()
 
     def finished_state(self) -> RunState | None:
         """The state at which `model/` was written, if the run has not gone on since."""
-        stored = self._read_marker()["finished"] if self._marker.exists() else None
+        stored = self._read_marker()["finished"] if exists(self._marker) else None
         return RunState.from_json(stored) if stored and self._has_model() else None
 
     def finished_model(self) -> Path:
@@ -91,13 +103,6 @@ class RunFolder:
 
     def _has_model(self) -> bool:
         return self.model.is_dir()
-
-    def _shows(self, marker: bytes) -> bool:
-        try:
-            # Listing the folder makes an NFS client look anew.
-            return self._marker in self.path.iterdir() and self._marker.read_bytes() == marker
-        except OSError:
-            return False
 
     def _refuse_foreign(self, names: list[str]) -> None:
         if foreign := [name for name in names if name not in HARMLESS]:
@@ -121,17 +126,11 @@ class RunFolder:
         return marker
 
     def _acquire(self) -> None:
-        with writing(self.path):
-            try:
-                self._lock.acquire()
-            except Timeout:
-                raise self._in_use() from None
-
-    def _not_shared(self, ranks: Ranks) -> UserError:
-        return UserError(
-            f"output: {self.location} is not the folder that {ranks.name([0])} has.",
-            "Use a file system that all hosts share, or one URL such as s3://bucket/run.",
-        )
+        self._lock = take_lock(self.path / _LOCK)
+        if not self._lock or self._lease.is_taken():
+            raise self._in_use()
+        self._lease.take()
+        refresh(self.path)  # the last holder may have been another host
 
     def _in_use(self) -> UserError:
         return UserError(f"output: another run is using {self.location}.", "Stop it, or choose another folder.")

@@ -1,6 +1,7 @@
 """Checking and reading all that a run needs, quick things first. Nothing here writes to the output."""
 
 import logging
+from collections.abc import Set
 from typing import Any
 
 from pretrain.checkpoints.format import DamagedCheckpoint
@@ -18,9 +19,10 @@ from pretrain.models.exporting import untrained_tensors
 from pretrain.storage.shipped import installation
 from pretrain.training.identity import check_identity, identify
 from pretrain.training.inputs import Data, Inputs
+from pretrain.training.mounts import check_cache_mount
 from pretrain.training.origin import Origin
 from pretrain.training.packing import pack
-from pretrain.training.record import shared_settings
+from pretrain.training.record import shared_settings, unchanged_sources
 from pretrain.training.run_folder import RunFolder
 from pretrain.training.timetable import Timetable
 from pretrain.training.validation import validate
@@ -46,12 +48,15 @@ class Setup:
             if ranks.is_main:
                 folder.inspect()
             finished = folder.finished_state() if ranks.is_main else None
+            unchanged = unchanged_sources(folder, experiment) if ranks.is_main else set()
+        folder.check_mount(ranks)
         folder.check_shared(ranks)
-        self.finished = ranks.gather(finished)[0]
-        self.origin = origin = self._find_origin()
+        check_cache_mount(experiment.data.cache, ranks)
+        self.finished, unchanged = ranks.gather((finished, unchanged))[0]
+        self.origin = origin = self._find_origin(unchanged)
         with ranks.together():
             self._refuse_half_a_model()
-            self.inputs = Inputs(experiment, origin.model_name, origin.folder)
+            self.inputs = Inputs(experiment, origin.model_name, origin.folder, unchanged=origin.unchanged)
             self._identify(None)
             self.wrapper = self._choose_wrapper()
             counts_classes = self.inputs.objective.needs_column == "label"  # which the model's size depends on
@@ -74,11 +79,11 @@ class Setup:
         if origin.model_name != str(origin.folder):
             experiment.model.name = experiment.model.name or origin.model_name
 
-    def _find_origin(self) -> Origin:
+    def _find_origin(self, unchanged: Set[str]) -> Origin:
         experiment, ranks = self.experiment, self.ranks
         try:
             if checkpoint := self.folder.history.newest_intact(ranks):
-                return Origin.of_own_past(experiment, ranks, checkpoint.path, checkpoint.state, checkpoint)
+                return Origin.of_own_past(experiment, ranks, checkpoint.path, checkpoint.state, checkpoint, unchanged)
         except DamagedCheckpoint as error:
             if not self.finished:
                 raise
@@ -86,7 +91,7 @@ class Setup:
         if self.finished:
             with ranks.together():
                 model = self.folder.finished_model()
-            return Origin.of_own_past(experiment, ranks, model, self.finished, None)
+            return Origin.of_own_past(experiment, ranks, model, self.finished, None, unchanged)
         return Origin.of_new_run(experiment, ranks)
 
     def _refuse_half_a_model(self) -> None:

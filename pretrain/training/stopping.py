@@ -7,7 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+def stop_signals() -> list[signal.Signals]:
+    """Without SIGHUP under nohup, whose user wants the run to outlive the terminal."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1] + [signal.SIGHUP] * hangs_up
 
 
 class StopRequests:
@@ -27,7 +31,7 @@ class StopRequests:
     @contextmanager
     def listening(self) -> Iterator[None]:
         can_listen = threading.current_thread() is threading.main_thread()
-        former = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if can_listen}
+        former = {number: signal.signal(number, self._note) for number in stop_signals() if can_listen}
         try:
             yield
         finally:

@@ -71,7 +71,7 @@ def test_each_rank_writes_about_its_share_and_no_value_twice(workspace, stage):
     assert max(sizes) < 0.51 * sum(sizes)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_to_one_rank_makes_all_save_and_stop(workspace, number):
     settings = {"steps": 10**6, "deepspeed": engine_json(2), "schedule__name": "constant"}
     job = Job(workspace.folder, workspace.flags(**settings), ranks=2)

@@ -312,5 +312,5 @@ def test_ranks_finish_a_large_file_after_a_kill_and_keep_its_pieces(workspace):
     (path,) = workspace.folder.glob("cache/stores/*/*/*.shard")
     expected = [PIECES.index(piece) for text in texts[: 83 * 89] for piece in text.split()]
     shard = Shard(path)
-    assert (shard.records, shard.values()[0]) == (len(texts), last)
+    assert (shard.records, shard.values()[:][0]) == (len(texts), last)
     assert (shard.values()[1:] == np.resize(expected, 3 * len(texts))[1:]).all()

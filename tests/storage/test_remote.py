@@ -19,6 +19,7 @@ from pretrain import RunFailed, UserError
 from pretrain.errors import redact
 from pretrain.storage import mirror, remote
 from pretrain.storage.cache import Cache
+from pretrain.storage.locks import Lease
 from tests.support.hosts import require
 from tests.support.processes import Job, free_port, wait_until
 from tests.support.workspace import SHAPE, StopAfter, engine_json
@@ -156,7 +157,7 @@ def test_a_slow_upload_does_not_stall_the_steps(workspace, monkeypatch):
 
 
 def test_two_runs_cannot_write_one_url(workspace, monkeypatch):
-    monkeypatch.setattr("pretrain.training.remote_run_folder.RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr("pretrain.storage.locks.RENEWAL_SECONDS", 0.5)
     output, refusals = f"file://{workspace.folder}/run", []
 
     class Intrude(pretrain.Callback):
@@ -168,17 +169,20 @@ def test_two_runs_cannot_write_one_url(workspace, monkeypatch):
 
     assert workspace.train(callbacks=[Intrude()], output=output).finished
     assert refusals
-    first, second = (mirror.Lease(mirror.RemoteFolder(output)) for _ in range(2))
-    first.renew()
-    second.renew()
+    first, second = (Lease(mirror.RemoteFolder(output)) for _ in range(2))
+    first.take()
+    second.take()
     with pytest.raises(RunFailed, match="taken over"):
         first.renew()
+    first.release()
+    second.renew()
+    second.release()
 
 
 def test_a_run_that_was_taken_over_writes_no_shard(workspace):
     output = f"file://{workspace.folder}/run"
     callback = pretrain.Callback()
-    callback.on_log = lambda _: mirror.Lease(mirror.RemoteFolder(output)).renew()
+    callback.on_log = lambda _: mirror.RemoteFolder(output).write(Lease.NAME, b"another's")
     with pytest.raises(RunFailed, match="taken over"):
         workspace.train(callbacks=[callback], output=output, checkpoint__every=3)
     assert not list(workspace.folder.glob("run/checkpoints/*/*"))

@@ -3,13 +3,17 @@
 import math
 import os
 import socket
+import threading
 import time
 from contextlib import contextmanager
 from unittest import mock
 
+from pretrain.checkpoints.history import History
 from pretrain.objectives.base import Objective
+from pretrain.objectives.examples import HeldOutTexts
+from pretrain.storage import visibility
 from pretrain.storage.shipped import installation
-from pretrain.training import run_folder
+from pretrain.training.batches import StepBatches
 from pretrain.training.loop import Loop
 
 
@@ -43,6 +47,47 @@ def hang_rank_1_at_step_3():
     Loop._step = step
 
 
+def _before_batch_4_on_rank_1(action):
+    real_make = StepBatches._make
+
+    def make(batches, done):
+        if os.environ["RANK"] == "1" and done.steps == 3:
+            action()
+        return real_make(batches, done)
+
+    StepBatches._make = make
+
+
+def stall_batch_4_on_rank_1():
+    _before_batch_4_on_rank_1(threading.Event().wait)
+
+
+def break_batch_4_on_rank_1():
+    _before_batch_4_on_rank_1(lambda: [][0])
+
+
+def break_last_validation_on_rank_1():
+    real_step = Loop._step
+
+    def step(loop, batch, *arguments):
+        if loop.ranks.rank == 1 and batch.after.steps == loop.experiment.steps:
+            HeldOutTexts.build = lambda *_: [][0]
+        return real_step(loop, batch, *arguments)
+
+    Loop._step = step
+
+
+def lose_file_of_rank_1_at_step_4():
+    """As a server does that acknowledges a write and then drops it."""
+
+    def deliver(history, file, step):
+        if os.environ["RANK"] == "1" and step == 4:
+            file.write_bytes(b"")
+
+    History.deliver = deliver
+    be_impatient()
+
+
 def give_rank_1_another_numpy():
     if os.environ["RANK"] == "1":
         installation()["the version of numpy"] = "1.0"
@@ -54,4 +99,8 @@ def name_two_hosts():
 
 def enter_folder_of_rank():
     os.chdir(os.environ["FOLDER"])
-    run_folder._SECONDS_TO_APPEAR = 0.5
+    be_impatient()
+
+
+def be_impatient():
+    visibility._SECONDS_TO_APPEAR = 0.5

@@ -13,6 +13,7 @@ from pretrain.errors import UserError, redact, refuse_newer
 from pretrain.storage.atomic import is_unfinished, write_json, writing
 from pretrain.storage.cache import Cache, digest
 from pretrain.storage.text import read_text
+from pretrain.storage.visibility import list_names, refresh
 from pretrain.training.run_files import FINETUNING
 from pretrain.training.run_folder import HARMLESS
 
@@ -26,9 +27,9 @@ _MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin")
 
 
 def claim(output: Path, experiment: Experiment, json_file: DeepSpeedJson) -> None:
+    refresh(output)
     with writing(output):
-        entries = sorted(output.iterdir()) if output.exists() else []
-    names = [entry.name for entry in entries if not is_unfinished(entry) and entry.name not in HARMLESS]
+        names = [name for name in list_names(output) if not is_unfinished(Path(name)) and name not in HARMLESS]
     if names and FINETUNING not in names:
         raise UserError(f"output: {output} holds {names[0]}, and is no fine-tuning's.", "Choose a new or empty folder.")
     marker = {"format": FORMAT, "settings": _settings(experiment, json_file), "contents": _contents(experiment)}

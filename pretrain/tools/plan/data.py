@@ -40,10 +40,10 @@ class _NotCached(Exception):
 class _AsItIs(Cache):
     """Makes nothing that takes reading or fetching a corpus."""
 
-    def _make(self, path: Path, make: Callable[[Path], object], timeout: float) -> Path:
+    def _make(self, path: Path, make: Callable[[Path], object], wait: bool) -> Path:
         if not path.exists() and path.parts[-3] not in ("indexes", "classes", "folders"):
             raise _NotCached
-        return super()._make(path, make, timeout)
+        return super()._make(path, make, wait)
 
 
 def survey(experiment: Experiment, origin: Origin, scratch: Path) -> Survey:

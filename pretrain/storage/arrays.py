@@ -1,0 +1,87 @@
+"""Arrays that stay in their file.
+
+They are read, not mapped. A mapped file that is cut short, or removed from another host, kills the process by SIGBUS,
+and a mapped file whose server hangs stops every thread. A read raises an error, and lets the run save.
+"""
+
+import os
+import weakref
+from bisect import bisect_left
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from pretrain.errors import RunFailed
+
+_PAGE_VALUES = 512
+_BYTES_KEPT_IN_MEMORY = 1 << 15
+_REMEMBERED_PAGES = 1 << 14
+_REMEDY = "Run the same command, after restoring the file if it is a prepared store's."
+
+
+class OpenFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        weakref.finalize(self, os.close, self._descriptor)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read(self, start: int, count: int) -> bytes:
+        try:
+            content = os.pread(self._descriptor, count, start)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if count and not content:
+            raise RunFailed(f"{self._path} was cut short while it was in use.", _REMEDY)
+        return content if len(content) == count else content + self.read(start + len(content), count - len(content))
+
+    def _unreadable(self, error: OSError) -> RunFailed:
+        return RunFailed(f"Cannot read {self._path}: {error.strerror}.", _REMEDY)
+
+
+class FileArray:
+    """One dimension, read by slices without a step."""
+
+    def __init__(self, file: OpenFile, dtype: str, start: int, count: int) -> None:
+        self._file, self._dtype, self._start, self._count = file, np.dtype(dtype), start, count
+        self._is_small = count * self._dtype.itemsize <= _BYTES_KEPT_IN_MEMORY
+        self._page_starts: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        if self._is_small:
+            return self._whole[span]
+        begin, end, _ = span.indices(self._count)
+        return self._read(begin, max(begin, end))
+
+    def count_below(self, value: int) -> int:
+        """For an array that ascends."""
+        if self._is_small:
+            return int(self._whole.searchsorted(value))
+        pages = range(_PAGE_VALUES, self._count, _PAGE_VALUES)
+        begin = _PAGE_VALUES * bisect_left(pages, value, key=self._value_at)
+        return begin + int(self[begin : begin + _PAGE_VALUES].searchsorted(value))
+
+    @cached_property
+    def _whole(self) -> np.ndarray:
+        return self._read(0, self._count)
+
+    def _value_at(self, page_start: int) -> int:
+        if (value := self._page_starts.get(page_start)) is None:
+            value = int(self._read(page_start, page_start + 1)[0])
+            if len(self._page_starts) < _REMEMBERED_PAGES:  # every search begins with the same few
+                self._page_starts[page_start] = value
+        return value
+
+    def _read(self, begin: int, end: int) -> np.ndarray:
+        width = self._dtype.itemsize
+        return np.frombuffer(self._file.read(self._start + begin * width, (end - begin) * width), self._dtype)
