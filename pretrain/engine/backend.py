@@ -2,9 +2,14 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
+import torch.distributed as dist
+
+from pretrain.distributed.timeouts import COLLECTIVE_TIMEOUT
 
 
 def load_deepspeed(device: torch.device) -> ModuleType:
@@ -27,4 +32,17 @@ def load_deepspeed(device: torch.device) -> ModuleType:
 
         deepspeed.accelerator.set_accelerator(AnyPrecision())
     deepspeed.init_distributed(verbose=False)
+    _lengthen_timeouts(deepspeed.comm.comm.cdb)
     return deepspeed
+
+
+def _lengthen_timeouts(backend: Any) -> None:
+    """DeepSpeed makes all its groups here, some long after the start. Under NCCL each would give up in 10 minutes."""
+
+    def new_group(ranks: Sequence[int]) -> Any:
+        group = type(backend).new_group(backend, ranks)
+        if group != dist.GroupMember.NON_GROUP_MEMBER:
+            dist.distributed_c10d._set_pg_timeout(COLLECTIVE_TIMEOUT, group)
+        return group
+
+    backend.new_group = new_group

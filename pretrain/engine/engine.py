@@ -16,8 +16,10 @@ from pretrain.engine.optimizers import LR_FACTOR, make_optimizer
 from pretrain.engine.optimizers.base import MomentOptimizer
 from pretrain.engine.optimizers.muon import Muon
 from pretrain.engine.partitions import find_slabs
+from pretrain.engine.release import release_tensors
 from pretrain.engine.settings import EngineSettings
 from pretrain.engine.state import InMemory, ShardedState
+from pretrain.models.attention import without_cudnn_attention
 from pretrain.models.batch import PackedBatch
 from pretrain.objectives.scoring import Scorer
 
@@ -66,7 +68,7 @@ class _InPrecision(torch.nn.Module):
     def __init__(self, scorer: Scorer, settings: EngineSettings, device: torch.device) -> None:
         super().__init__()
         self.scorer = scorer
-        self._autocast = torch.autocast(device.type, settings.dtype if settings.autocast else None, settings.autocast)
+        self._autocast = settings.autocasting(device)
 
     def forward(self, batch: PackedBatch, count_correct: bool, instead: Callable | None = None) -> Any:
         with self._autocast:
@@ -90,7 +92,7 @@ class Engine:
         )
         slabs = find_slabs(self._engine.optimizer, settings.stage, catalogue, ranks)
         self.state = ShardedState(slabs, self._engine, settings.stage, ranks)
-        self.state.check_layout(unrounded, torch.float32 if settings.autocast else settings.dtype)
+        self.state.check_layout(unrounded, settings.weight_dtype)
         if settings.dtype != torch.float32 and not settings.autocast:
             self.state.load_weights(unrounded)  # DeepSpeed made its fp32 copies from the rounded weights
         if settings.stage and isinstance(self._engine.basic_optimizer, MomentOptimizer):
@@ -102,6 +104,7 @@ class Engine:
         if ranks.size == 1 and (settings.stage == 0 or hasattr(self._engine.optimizer, "bf16_groups")):
             self._engine.enable_backward_allreduce = False  # it would only copy the gradients about
 
+    @without_cudnn_attention()
     def step(
         self, micro_batches: Sequence[PackedBatch], counts: Sequence[float], lr: float, count_correct: bool
     ) -> StepResult:
@@ -136,6 +139,7 @@ class Engine:
         self.updates += not skipped
         return StepResult(scores, grad_norm, scale, skipped, is_scale_search, laps.seconds())
 
+    @without_cudnn_attention()
     @torch.no_grad()
     def evaluate(self, micro_batches: Iterable[PackedBatch]) -> Scores:
         """Every rank passes as many micro-batches."""
@@ -144,10 +148,12 @@ class Engine:
         for batch in micro_batches:
             self._ranks.pulse.position += 1
             totals[:2] += torch.stack(self._engine(batch.to(self._ranks.device), True))
-            totals[2] += totals.new_tensor([len(batch.targets[term].labels) for term in self._terms])
+            counts = torch.tensor([len(batch.targets[term].labels) for term in self._terms])
+            totals[2] += counts.to(totals.device, non_blocking=True)
         self._engine.train()
         return Scores(self._terms, self._weights, *self._ranks.sum_on_device(totals).tolist())
 
+    @without_cudnn_attention()
     @torch.no_grad()
     def apply(self, function: Callable[[PackedBatch], Any], batch: PackedBatch) -> Any:
         """Run a function that calls the model, as an evaluation. Every rank calls this as often."""
@@ -158,7 +164,10 @@ class Engine:
         return result
 
     def close(self) -> None:
+        """Frees the weights, the gradients and the optimizer's state. The model is of no use afterwards."""
         self._engine.destroy()
+        release_tensors(self._engine)
+        vars(self.state).clear()
 
     def _update_with_zero(self) -> float:
         self._engine.step()

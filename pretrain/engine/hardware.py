@@ -1,5 +1,6 @@
 """What the machine really has."""
 
+import resource
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,12 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 def host_memory() -> int:
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def is_allocation_limited() -> bool:
+    """Whether `ulimit -v` or `-d` makes an allocation fail before the host's memory is gone."""
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return any(limit != resource.RLIM_INFINITY and limit < host_memory() for limit in limits)
 
 
 def spare_host_memory(local_ranks: int) -> int:

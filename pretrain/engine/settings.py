@@ -93,6 +93,14 @@ class EngineSettings:
         device = self.json_file.get("zero_optimization.offload_optimizer.device", "none")
         return device != "none" or self.json_file.flag("zero_optimization.cpu_offload")
 
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        """Of the weights that the model computes with."""
+        return torch.float32 if self.autocast else self.dtype
+
+    def autocasting(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.dtype if self.autocast else None, self.autocast)
+
     def loss_scale(self) -> LossScale:
         if self.dtype != torch.float16:
             return LossScale(1.0)

@@ -3,7 +3,8 @@
 Kernels take and give [T, heads, head size]. `reach` is how far a token sees to either side, or None for no limit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -86,6 +87,20 @@ def plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, o
 KERNELS: dict[str, Kernel] = {"flash": flash, "efficient": efficient, "sdpa": sdpa, "plain": plain}
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new shape, and shapes change with every micro-batch.
+
+    This must span the backward pass too, in which activation checkpointing runs attention again.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 def _run_by_run(
     attend: Callable[..., torch.Tensor],
     q: torch.Tensor,
@@ -100,10 +115,8 @@ def _run_by_run(
         batched = [part.unflatten(0, (count, length)).transpose(1, 2) for part in parts]
         seen = _visible(length, options, q.device)
         if rows.prefixes:
-            at, ends = (
-                torch.arange(length, device=q.device),
-                q.new_tensor(list(islice(prefixes, count)), dtype=torch.long),
-            )
+            at = torch.arange(length, device=q.device)
+            ends = torch.tensor(list(islice(prefixes, count))).to(q.device, non_blocking=True)
             allowed = (at < ends[:, None, None, None]) | (at <= at[:, None])
             seen = allowed if seen is None else allowed & seen
         outputs.append(attend(*batched, seen).transpose(1, 2).flatten(0, 1))

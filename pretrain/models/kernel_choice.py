@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from pretrain.errors import UserError, brief
-from pretrain.models.attention import KERNELS, Kernel, Options, plain
+from pretrain.models.attention import KERNELS, Kernel, Options, plain, without_cudnn_attention
 from pretrain.models.batch import Boundaries
 
 _LENGTHS = (70, 33, 33, 2)
@@ -37,6 +37,7 @@ def _candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
     return ["flash", "efficient", "sdpa"] if has_flash else ["efficient", "sdpa"]
 
 
+@without_cudnn_attention()
 def find_fault(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
     """How the kernel's outputs or gradients differ from the plain one's, if they do."""
     offsets = torch.tensor([0, *_LENGTHS], device=device).cumsum(0).int()

@@ -44,7 +44,10 @@ class PackedModel(torch.nn.Module):
         replace_dropout(stock)
         replace_rotation(stock)
         replace_linears(stock, device)
-        self._probe(vocabulary)
+        if stock.device.type == "meta":
+            self._assume_path()
+        else:
+            self._probe(vocabulary)
 
     def extra(self, name: str) -> Any:
         return getattr(self.stock, EXTRA)[name]
@@ -110,6 +113,12 @@ class PackedModel(torch.nn.Module):
             decoder, places = self._padded(batch.decoder, "decoder_")
             padded |= decoder
         return padded, places
+
+    def _assume_path(self) -> None:
+        """A plan's model has no weights to probe with, so the family's own word is taken."""
+        self.is_packed = self.stock._supports_attention_backend and not self.stock.config.is_encoder_decoder
+        if self.is_packed:
+            self.stock.config._attn_implementation = IMPLEMENTATION
 
     @torch.no_grad()
     def _probe(self, vocabulary: Vocabulary) -> None:

@@ -16,8 +16,8 @@ from pretrain.errors import UserError
 from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.models.packed import PackedModel
 from pretrain.objectives.cross_entropy import summed_cross_entropy
-from pretrain.objectives.masking import Masker, scheduled_rate
-from pretrain.objectives.texts import Text, Texts, WindowTexts
+from pretrain.objectives.masking import Masker, masking_at, scheduled_rate
+from pretrain.objectives.texts import Text, Texts, WindowTexts, wrap
 from pretrain.storage.cache import Cache
 
 Prediction = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -80,6 +80,10 @@ class Objective:
         """About how many rows of vocabulary logits a token costs."""
         return max(self.config.mask_rate, self.config.final_mask_rate or 0)
 
+    @property
+    def highest_mask_rate(self) -> float:
+        return max(self.config.mask_rate, self.config.final_mask_rate or 0, self.config.eval_mask_rate)
+
     @classmethod
     def model_class(cls, config: transformers.PreTrainedConfig) -> type:
         """The stock class to train and export."""
@@ -115,6 +119,17 @@ class Objective:
     def filler(self) -> Example:
         """Stands in when a rank has fewer sequences than micro-batches. It has no labels."""
         return Example(np.array([self.vocabulary.sep_id] * 2))
+
+    def longest_text(self) -> Text:
+        """A made-up text of `max_length` tokens."""
+        count = self.max_length - 1 - self.vocabulary.has_start
+        ids = np.random.default_rng(0).choice(np.flatnonzero(~self.vocabulary.is_special), count)
+        return Text(wrap(self.vocabulary, ids), label=0, word_starts=np.ones(self.max_length, bool))
+
+    def largest_example(self) -> Example:
+        """As long and with as many labels as an example gets. Micro-batches are sized by it."""
+        with masking_at(self.highest_mask_rate):
+            return self.corrupt(self.longest_text(), np.random.default_rng(0))
 
     @contextmanager
     def at(self, fraction: float) -> Iterator[None]:

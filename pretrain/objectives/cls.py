@@ -55,12 +55,12 @@ class ClassificationAndMaskedLM(Classification):
         return Objective.model_class(config)
 
     def extra_modules(self, model: transformers.PreTrainedModel, source: str | None) -> Mapping[str, torch.nn.Module]:
-        width = model.config.hidden_size
+        width, classes = model.config.hidden_size, len(self.classes) or 2  # a plan may not know them
         layers = {"dense": torch.nn.Linear(width, width), "tanh": torch.nn.Tanh()}
-        head = torch.nn.Sequential(OrderedDict(layers, output=torch.nn.Linear(width, len(self.classes))))
+        head = torch.nn.Sequential(OrderedDict(layers, output=torch.nn.Linear(width, classes)))
         if source and (file := Path(source, _HEAD_FILE)).exists():
             stored = load_file(file)
-            if stored["output.weight"].shape == (len(self.classes), width):
+            if stored["output.weight"].shape == (classes, width):
                 head.load_state_dict(stored)
         return {"classifier": head}
 

@@ -96,7 +96,7 @@ class ReplacedTokenDetection(Objective):
     def _sample(self, logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         if self._is_allowed is None:
             is_ordinary = np.pad(~self.vocabulary.is_special, (0, logits.shape[-1] - self.vocabulary.size))
-            self._is_allowed = torch.from_numpy(is_ordinary).to(logits.device)
+            self._is_allowed = torch.from_numpy(is_ordinary).to(logits.device, non_blocking=True)
         cumulative = logits.float().masked_fill(~self._is_allowed, -torch.inf).softmax(-1).cumsum(-1)
         shares = (draws[:, None] + 1) / _DRAW_LEVELS * cumulative[:, -1:]
         return torch.searchsorted(cumulative, shares).squeeze(1).clamp(max=self.vocabulary.size - 1)

@@ -40,6 +40,8 @@ class CausalLM(Objective):
     @torch.no_grad()
     def bind(self, model: PackedModel) -> None:
         """Some families have a causal class but another switch, and would read their answers."""
+        if model.stock.device.type == "meta":
+            return  # a plan's model has no weights
         ordinary = np.flatnonzero(~self.vocabulary.is_special)
         rows = [PackedBatch.of([Example(ordinary[[0, 0, last]])], ()) for last in (0, -1)]
         kernel, model.kernel = model.kernel, "plain"  # the model is not on its device yet
@@ -53,6 +55,9 @@ class CausalLM(Objective):
 
     def corrupt(self, text: Text, draws: np.random.Generator) -> Example:
         return next_tokens(text.ids, "lm")
+
+    def largest_example(self) -> Example:
+        return next_tokens(np.append(self.longest_text().ids, self.vocabulary.sep_id), self.terms[0])
 
 
 class TwoWayLM(CausalLM):

@@ -1,6 +1,7 @@
 """`[CLS] source [SEP] target [SEP]`: every position sees the source, and the target is predicted left to right."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,6 +38,9 @@ class PrefixLM(Objective):
             return Example(text.ids, {"lm": Targets(positions, text.target[positions])}, text.second_segment)
         positions = np.arange((text.second_segment or len(text.ids)) - 1, len(text.ids) - 1)
         return Example(text.ids, {"lm": Targets(positions, text.ids[positions + 1])}, text.second_segment)
+
+    def longest_text(self) -> Text:
+        return replace(super().longest_text(), second_segment=2)
 
     def predict(self, model: PackedModel, batch: PackedBatch) -> Mapping[str, Prediction]:
         return super().predict(model, batch.with_causal_second_segments())

@@ -38,5 +38,8 @@ class SequenceToSequence(Objective):
         ids = target if starts_already else np.concatenate([[start], target])
         return Example(source, {"lm": Targets(np.arange(len(ids) - 1), ids[1:])}, decoder_ids=ids[:-1])
 
+    def largest_example(self) -> Example:
+        return self.example(self.longest_text().ids, np.full(self.max_length, self.target_vocabulary.sep_id)[1:])
+
     def filler(self) -> Example:
         return Example(super().filler().input_ids, decoder_ids=np.array([self.target_vocabulary.sep_id]))

@@ -22,6 +22,11 @@ class SpanCorruption(SequenceToSequence):
             )
         super().configure(config)
 
+    def largest_example(self) -> Example:
+        """Its targets are far shorter than `max_length`. At worst, each chosen token has a sentinel of its own."""
+        chosen = round(self.highest_mask_rate * self.max_length) + 1
+        return self.example(self.longest_text().ids, np.full(2 * chosen + 2, self.vocabulary.sep_id))
+
     def corrupt(self, text: Text, draws: np.random.Generator) -> Example:
         sentinels = self.vocabulary.sentinels
         positions = text.stored_mask[1].positions if text.stored_mask else self.masker.choose(text, draws)[0]

@@ -53,6 +53,10 @@ class Tagging(Task):
         assert isinstance(text, _TaggedText)
         return Example(text.ids, {"tags": text.tags, "opens": sequence_label(int(text.opens_sentence))})
 
+    def longest_text(self) -> Text:
+        ids = super().longest_text().ids
+        return _TaggedText(ids, tags=Targets(np.arange(len(ids)), np.zeros_like(ids)), opens_sentence=True)
+
     def figures(self, examples: Sequence[Example], guesses: np.ndarray) -> dict[str, float]:
         labels, names = self.labels_of(examples), list(self.classes)
         by_word = class_figures(labels, guesses, len(names))

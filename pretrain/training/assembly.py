@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing
 
 from pretrain.checkpoints.saving import Saver
 from pretrain.engine.engine import Engine
-from pretrain.engine.memory import fitting_tokens
+from pretrain.engine.release import empty_device_cache
 from pretrain.engine.schedules import make_schedule
 from pretrain.engine.settings import DTYPE_NAMES
 from pretrain.objectives.scoring import Scorer
-from pretrain.training.batches import Division, StepBatches
+from pretrain.training.batches import StepBatches
 from pretrain.training.callbacks import Callback
 from pretrain.training.console import Console
 from pretrain.training.evaluation import Evaluator
@@ -20,6 +20,7 @@ from pretrain.training.metrics import MetricsFiles
 from pretrain.training.probe import probe_accuracy
 from pretrain.training.reporting import Reporter
 from pretrain.training.setting_up import Setup
+from pretrain.training.sizing import choose_division
 from pretrain.training.stopping import StopRequests
 from pretrain.training.summary import summarise
 from pretrain.training.timing import Timing
@@ -33,16 +34,15 @@ def assemble(
     experiment, ranks, settings, order = setup.experiment, setup.ranks, setup.settings, setup.data.order
     timetable = setup.timetable
     model, objective, examples = setup.model, setup.inputs.objective, setup.data.train_examples
-    micro_tokens = experiment.batch.micro_tokens or fitting_tokens(
-        model, settings, ranks, experiment.data.max_length, objective.label_share
-    )
-    division = Division(ranks, objective, micro_tokens, settings.accumulation, model.is_packed)
+    resources.callback(empty_device_cache, ranks.device)  # once the engine has closed
+    scorer = Scorer(model, objective)
+    division = choose_division(scorer, setup.data, experiment, settings, ranks)
     steps = timetable.expected_steps(experiment.batch, setup.data.mean_length)
     log.info("%s", summarise(setup, division, steps))
     held_out, probe = setup.data.eval_sets, setup.data.probe
     if timetable.evaluate.amount and not held_out:
         log.warning("No text is held out, so there will be no %s", "held-out loss" if probe else "evaluation")
-    engine = resources.enter_context(closing(Engine(Scorer(model, objective), settings, experiment.optimizer, ranks)))
+    engine = resources.enter_context(closing(Engine(scorer, settings, experiment.optimizer, ranks)))
     batches = StepBatches(examples, order, experiment.batch, timetable, division)
     files = MetricsFiles(setup.folder.path) if ranks.is_main else None
     evaluator, has_accuracy = Evaluator(engine, model, division), objective.label_kind != "number"

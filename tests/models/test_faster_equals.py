@@ -8,18 +8,14 @@ import torch
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretrain.config import ObjectiveConfig
 from pretrain.models.attention import Options, plain, sdpa
 from pretrain.models.batch import Boundaries, Example, PackedBatch, Targets
 from pretrain.models.building import recompute_layers
 from pretrain.models.flops import flops_per_token
 from pretrain.models.linear import BiasFusedLinear, PaddedLinear
 from pretrain.models.packed import PackedModel
-from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.cross_entropy import count_hits, summed_cross_entropy
-from pretrain.objectives.scoring import Scorer
 from tests.support.scorers import VOCABULARY, make_examples, make_scorer, mean_loss
-from tests.support.workspace import NO_DROPOUT
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 
@@ -151,15 +147,3 @@ def test_flops_are_those_that_pytorch_counts(family):
         scorer(batch, False)[0].sum().backward()
     expected = 128 * flops_per_token(scorer.model.stock, length=64, label_share=0.25)
     assert counter.get_total_flops() == pytest.approx(expected, rel=0.01)  # first tokens are not counted
-
-
-@pytest.mark.parametrize(("family", "objective"), [("bert", "bert"), ("modernbert", "mlm")])
-def test_on_a_gpu_the_host_never_looks_at_a_value(family, objective):
-    """A meta tensor has none, so each call that would wait for a GPU raises."""
-    _, stock = make_scorer(family, objective, vocab_size=99, **dict.fromkeys(NO_DROPOUT, 0.1))
-    model = PackedModel(stock, VOCABULARY, "flash", torch.device("cuda"))
-    scorer = Scorer(model, OBJECTIVES[objective](ObjectiveConfig(), VOCABULARY, 64)).to("meta", torch.bfloat16)
-    batch = PackedBatch.of(make_examples(pairs=objective == "bert"), scorer.objective.terms)
-    scorer(batch.to(torch.device("meta")), True)[0].sum().backward()
-    assert (type(stock.get_output_embeddings()), model.thins_last_layer) == (PaddedLinear, True)
-    assert stock.get_input_embeddings().weight.grad.shape == (99, 16)

@@ -91,3 +91,15 @@ def make_optimizer(
         for (role, factor), parameters in roles.items()
     ]
     return OPTIMIZERS[str(config.name)].make(groups, config, json_file)
+
+
+def state_values(model: torch.nn.Module, config: OptimizerConfig) -> int:
+    """About how many fp32 values the optimizer keeps for the model."""
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+
+    def moments(parameter: torch.Tensor) -> int:
+        if config.name == "muon" and parameter.dim() > 1 and parameter not in tables:
+            return 1
+        return {"sgd": int(bool(config.momentum)), "adafactor": 0}.get(str(config.name), 2)
+
+    return sum(moments(parameter) * parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

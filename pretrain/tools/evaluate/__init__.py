@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from pretrain import distributed
 from pretrain.checkpoints.format import RunState
@@ -16,7 +16,8 @@ from pretrain.distributed import Ranks
 from pretrain.distributed.timeouts import hang_seconds
 from pretrain.distributed.watchdog import watched
 from pretrain.engine.engine import Engine
-from pretrain.engine.memory import explained_exhaustion, fitting_tokens, keep_freed_memory
+from pretrain.engine.memory import ModelState, explained_exhaustion, fitting_tokens, keep_freed_memory
+from pretrain.engine.release import empty_device_cache
 from pretrain.engine.settings import EngineSettings
 from pretrain.errors import UserError
 from pretrain.experiment_files import checked_copy
@@ -53,7 +54,8 @@ def evaluate(experiment: Experiment, sample_bytes: int, finds_objective: bool = 
     ranks = distributed.join(experiment.device, hang_timeout)
     if ranks.device.type == "cpu":
         keep_freed_memory()
-    with Console(sys.stderr, ranks.is_main) as console:  # noqa: SIM117
+    with Console(sys.stderr, ranks.is_main) as console, ExitStack() as resources:
+        resources.callback(empty_device_cache, ranks.device)
         with watched(ranks, hang_timeout, console.write_to_file), explained_exhaustion():
             return _evaluate(experiment, ranks, sample_bytes, finds_objective)
 
@@ -83,9 +85,11 @@ def _evaluate(
         sets = _held_out(inputs, ranks, run_state(origin))
     sizes = {f"the number of examples in data.eval {label}".strip(): len(one) for label, one in sets.items()}
     ranks.require_same(sizes, "Give every host the same data.")
-    tokens = experiment.batch.micro_tokens or fitting_tokens(model, settings, ranks, data.max_length, 1.0)
+    scorer = Scorer(model, objective)
+    state = ModelState.of(scorer, experiment.optimizer, settings, ranks)
+    tokens = experiment.batch.micro_tokens or fitting_tokens(scorer, state, data.max_length)
     figures = {}
-    with closing(Engine(Scorer(model, objective), settings, experiment.optimizer, ranks)) as engine:
+    with closing(Engine(scorer, settings, experiment.optimizer, ranks)) as engine:
         evaluator = Evaluator(engine, model, Division(ranks, objective, tokens, None, model.is_packed))
         likelihood = Likelihood(evaluator, inputs, sample_bytes)
         for label, examples in sets.items():

@@ -1,5 +1,6 @@
 """What a run will cost. The model is built without storage, and sized by the rules that training uses."""
 
+import functools
 import logging
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from pretrain.checkpoints.finding import is_checkpoint_or_run
 from pretrain.compress.compressor import Compressor
 from pretrain.config import Experiment, OptimizerConfig, StartConfig
 from pretrain.distributed import ALONE
+from pretrain.engine.optimizers import state_values
 from pretrain.engine.schedules import make_schedule
 from pretrain.engine.settings import DTYPE_NAMES, EngineSettings
 from pretrain.engine.wrapper import Wrapper
@@ -47,13 +49,16 @@ def plan(experiment: Experiment, count: int | None, gpu: str | None, peak_share:
         origin = Origin.of_new_run(experiment, ALONE)
         data = survey(experiment, origin, Path(scratch))
         wrapper = _wrapper(experiment, data.inputs)
-        model = _without_storage(data.inputs, experiment, wrapper)
+        build = functools.partial(_without_storage, data.inputs, experiment, wrapper)
+        model = build()
     batch, label_share = experiment.batch, data.inputs.objective.label_share
     step_tokens = batch.tokens or (batch.sequences or 1) * data.mean_length
     length = _length(experiment, data, step_tokens)
     if length["steps"]:
         wrapper.plan(length["steps"])
-    layouts = Layouts(experiment, machine, model, label_share, step_tokens, length["steps"])
+    layouts = Layouts(
+        experiment, machine, model, build, data.inputs.objective, data.mean_length, step_tokens, length["steps"]
+    )
     layout, advice = layouts.of(settings, batch.micro_tokens), layouts.recommended()
     per_token = flops_per_token(model, data.mean_length, label_share)
     peak, ranks = machine.peak_flops(settings.dtype), machine.ranks.size
@@ -162,14 +167,7 @@ def _left_behind(own: EngineSettings, shipped: EngineSettings) -> list[str]:
 
 def _checkpoint_bytes(model: transformers.PreTrainedModel, optimizer: OptimizerConfig) -> int:
     """The weights and the optimizer's moments, in fp32."""
-    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-
-    def moments(parameter: torch.Tensor) -> float:
-        if optimizer.name == "muon" and parameter.dim() > 1 and parameter not in tables:
-            return 1
-        return {"sgd": float(bool(optimizer.momentum)), "adafactor": 0}.get(str(optimizer.name), 2)
-
-    return round(sum(4 * p.numel() * (1 + p.requires_grad * moments(p)) for p in model.parameters()))
+    return 4 * (sum(parameter.numel() for parameter in model.parameters()) + state_values(model, optimizer))
 
 
 def _assumptions(
@@ -183,7 +181,7 @@ def _assumptions(
         f"{precision}: {source}. It leaves out starting, evaluating and saving.",
         "Memory is the process's peak, libraries included."
         if is_cpu
-        else "Memory follows a model that was checked on a CPU. Neither it nor the share has been measured on a GPU.",
+        else "Memory counts the tensors of a step without a device. Neither it nor the share was measured on a GPU.",
     ]
     if machine.ranks.size > 1:
         link = figures.count(machine.link_bytes_per_second / 1e9)

@@ -2,16 +2,22 @@
 
 import copy
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 import transformers
 
 from pretrain.config import Experiment
 from pretrain.engine import memory
+from pretrain.engine.activations import Activations, measure_activations
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.settings import EngineSettings
+from pretrain.models.building import recompute_layers
+from pretrain.objectives.base import Objective
+from pretrain.objectives.scoring import Scorer
 from pretrain.tools.plan.machine import Machine
+from pretrain.training.packing import pack_with_kernel
 
 _EFFICIENT_TOKENS = {"cpu": 1024, "cuda": 8192}
 """A smaller micro-batch leaves the device waiting."""
@@ -35,27 +41,32 @@ class Layouts:
     experiment: Experiment
     machine: Machine
     model: transformers.PreTrainedModel
-    label_share: float
+    build_model: Callable[[], transformers.PreTrainedModel]
+    """Gives another such model, for a measurement to change."""
+    objective: Objective
+    mean_length: float
     step_tokens: float
     steps: int | None
+    _measured: dict[tuple, Activations] = field(default_factory=dict)
 
     def of(self, settings: EngineSettings, micro_tokens: int | None = None) -> Layout:
         """As training would divide the step."""
-        ranks, work = self.machine.ranks, self._workload(settings)
-        most = micro_tokens or memory.tokens_that_fit(work, settings, ranks, self.machine.memory)
+        ranks, activations, length = self.machine.ranks, self._activations(settings), self.experiment.data.max_length
+        state = memory.ModelState.of(self.model, self.experiment.optimizer, settings, ranks)
+        most = micro_tokens or memory.tokens_that_fit(activations, state, self.machine.memory, length)
         accumulation = settings.accumulation or math.ceil(self.step_tokens / (ranks.size * most))
-        tokens = max(round(self.step_tokens / (ranks.size * accumulation)), work.max_length)
+        tokens = max(round(self.step_tokens / (ranks.size * accumulation)), length)
         kernels = memory.kernel_cache_bytes(settings, ranks, self.steps)
-        peak = memory.peak_bytes(work, settings, ranks, tokens) + kernels
-        saving = memory.saving_bytes(work, settings, ranks) + kernels
+        peak = memory.peak_bytes(activations, state, tokens) + kernels
+        saving = memory.saving_bytes(state) + kernels
         is_copied = ranks.device.type == "cpu" and self.experiment.checkpoint.background is not False
         return Layout(
             settings=settings,
             accumulation=accumulation,
             micro_tokens=tokens,
             memory_bytes=round(max(peak, saving) if is_copied and saving < self.machine.memory else peak),
-            state_bytes=round(work.parameters * memory.state_bytes_per_parameter(settings, ranks)),
-            communication_bytes=round(work.parameters * _sent_per_parameter(settings, ranks.size, accumulation)),
+            state_bytes=round(state.tensor_bytes),
+            communication_bytes=round(state.parameters * _sent_per_parameter(settings, ranks.size, accumulation)),
             fits=peak <= self.machine.memory,
         )
 
@@ -76,11 +87,14 @@ class Layouts:
         can_recompute = getattr(self.model, "supports_gradient_checkpointing", False)
         choices = [(name, recomputes) for recomputes in sorted({False, can_recompute}) for name in names]
         choices += [("zero3_offload", can_recompute)] * (len(self._stages) > 1 and ranks.device.type == "cuda")
-        candidates = [(f"ds_configs/{name}.json", self._shipped(name, recomputes)) for name, recomputes in choices]
-        fitting = [(name, layout) for name, layout in candidates if layout.fits]
         enough = min(_EFFICIENT_TOKENS[ranks.device.type], self.step_tokens / ranks.size) / 2
-        efficient = [entry for entry in fitting if entry[1].micro_tokens >= enough]
-        return next(iter(efficient), None) or max(fitting, key=lambda entry: entry[1].micro_tokens, default=None)
+        fitting = []
+        for name, recomputes in choices:
+            if (layout := self._shipped(name, recomputes)).fits:
+                fitting.append((f"ds_configs/{name}.json", layout))
+                if layout.micro_tokens >= enough:
+                    break
+        return max(fitting, key=lambda entry: entry[1].micro_tokens, default=None)
 
     @property
     def _stages(self) -> range:
@@ -91,20 +105,28 @@ class Layouts:
         trial.deepspeed, trial.model.activation_checkpointing = f"ds_configs/{name}.json", recomputes
         return self.of(EngineSettings.resolve(trial, self.machine.ranks, self.machine.fastest))
 
-    def _workload(self, settings: EngineSettings) -> memory.Workload:
-        """Training finds the kernel and the packing by trying them, which takes the weights and the device."""
-        is_packed = self.model._supports_attention_backend and not self.model.config.is_encoder_decoder
-        has_flash = self.machine.ranks.device.type == "cuda" and self.machine.fastest == torch.bfloat16
-        kernel = self.experiment.model.attention
-        if kernel == "auto":
-            kernel = "flash" if has_flash and settings.dtype != torch.float32 else "sdpa"
-        length = self.experiment.data.max_length
-        return memory.Workload.of(self.model, kernel if is_packed else "plain", length, self.label_share)
+    def _activations(self, settings: EngineSettings) -> Activations:
+        key, device = (settings.dtype, settings.autocast, settings.activation_checkpointing), self.machine.ranks.device
+        if key not in self._measured:
+            model = pack_with_kernel(self.build_model(), self.objective, self._kernel(settings.dtype), device)
+            if settings.activation_checkpointing:
+                recompute_layers(model.stock)
+            scorer = Scorer(model, self.objective)
+            self._measured[key] = measure_activations(scorer, settings, device.type, self.mean_length)
+        return self._measured[key]
+
+    def _kernel(self, dtype: torch.dtype) -> str:
+        """Training finds it by trying the kernels, which takes the device."""
+        if self.experiment.model.attention != "auto":
+            return self.experiment.model.attention
+        if self.machine.ranks.device.type != "cuda":
+            return "sdpa"
+        return "flash" if self.machine.fastest == torch.bfloat16 and dtype != torch.float32 else "efficient"
 
 
 def _sent_per_parameter(settings: EngineSettings, num_ranks: int, accumulation: int) -> float:
     """In a ring, gathering or scattering sends nearly all the values once, and an all-reduce twice."""
-    weight = 4 if settings.autocast else settings.dtype.itemsize
+    weight = settings.weight_dtype.itemsize
     gradient = 4 if "32" in str(settings.for_deepspeed()["communication_data_type"]) else 2
     by_stage = (
         2 * gradient,

@@ -1,0 +1,23 @@
+"""Ranks that are really short of memory."""
+
+import os
+import resource
+
+import psutil
+
+from pretrain.engine.hardware import host_memory
+from pretrain.training import assembly
+
+
+def limit_memory_of_rank_1():
+    """From the moment at which micro-batches are sized, the kernel grants it SPARE_MIB more."""
+    real = assembly.choose_division
+
+    def choose_division(*arguments):
+        limit = psutil.Process().memory_info().data + int(os.environ["SPARE_MIB"]) * 2**20
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        return real(*arguments)
+
+    if os.environ["RANK"] == "1":
+        resource.setrlimit(resource.RLIMIT_DATA, (host_memory() - 1,) * 2)
+        assembly.choose_division = choose_division
