@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # In the order of their paths, the longest files come early.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick lint gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m pretrain.tools.demo
@@ -17,6 +17,11 @@ test: lint
 
 quick: lint
 	$(PYTEST) -m "not slow"
+
+# PART names some of the parts. OFFLINE=1 installs nothing, and uses $(PYTHON) as it is.
+RESULTS ?= runs/gpu
+gpu: $(if $(OFFLINE),,$(VENV)/.installed-dev)
+	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu --results "$(RESULTS)" $(if $(REHEARSE),--rehearse) $(PART)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

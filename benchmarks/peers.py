@@ -47,7 +47,7 @@ def run_trainer(
             disable_tqdm=True,
         ),
         train_dataset=[{"input_ids": row} for row in work.rows(corpus)],
-        data_collator=_collator(),
+        data_collator=_collator(work),
         callbacks=[Clock()],
     ).train()
     return marks
@@ -63,7 +63,7 @@ def run_plain_loop(work: Workload, corpus: Path, dtype: torch.dtype, _output: st
         [{"input_ids": row} for row in rows],  # type: ignore[arg-type, var-annotated]
         work.sequences // work.peer_passes,
         sampler=LengthGroupedSampler(work.sequences, lengths=list(map(len, rows))),
-        collate_fn=_collator(),
+        collate_fn=_collator(work),
         num_workers=_workers(),
         pin_memory=DEVICE.type == "cuda",
     )
@@ -90,8 +90,8 @@ def run_plain_loop(work: Workload, corpus: Path, dtype: torch.dtype, _output: st
     return marks
 
 
-def _collator() -> Any:
-    return transformers.DataCollatorForLanguageModeling(load_tokenizer(), mlm_probability=MASK_RATE)
+def _collator(work: Workload) -> Any:
+    return transformers.DataCollatorForLanguageModeling(load_tokenizer(work.tokenizer), mlm_probability=MASK_RATE)
 
 
 def _workers() -> int:

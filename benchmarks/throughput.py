@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ def run_pretrain(
     text = Path(output, "text.jsonl")
     text.write_text("".join(json.dumps({"text": one}) + "\n" for one in work.texts(corpus)))
     experiment = pretrain.Experiment(output=f"{output}/run", steps=work.steps, log_every=1, eval_every=0)
-    experiment.model.name, experiment.model.compile, experiment.tokenizer.name = work.model, compiled, TOKENIZER
+    experiment.model.name, experiment.model.compile, experiment.tokenizer.name = work.model, compiled, work.tokenizer
     experiment.data.train, experiment.data.max_length, experiment.data.cache = str(text), work.length, f"{output}/cache"
     experiment.batch.sequences, experiment.objective.mask_rate = work.sequences, MASK_RATE
     experiment.optimizer.lr, experiment.optimizer.weight_decay = RATE, WEIGHT_DECAY
@@ -117,22 +118,24 @@ def report(work: Workload, corpus: Path, runs: dict[str, list[dict[str, float]]]
 def main() -> None:
     is_cuda = peers.DEVICE.type == "cuda"
     parser = argparse.ArgumentParser(description=__doc__)
-    suitable = [name for name in WORKLOADS if name.startswith("gpu") == is_cuda]
+    suitable = [name for name in WORKLOADS if name.startswith("gpu") == is_cuda and not name.startswith("tiny")]
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=suitable)
     usual = [name for name in CONTENDERS if is_cuda or name != "pretrain-compiled"]
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     parser.add_argument("--corpus", type=Path, default=books(), help="A folder of .jsonl files.")
+    parser.add_argument("--tokenizer", default=TOKENIZER, help="A hub id or a folder.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--fp32", action="store_true", help="Hold all to fp32.")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
         dtype = torch.float32 if options.fp32 else fastest_dtype(peers.DEVICE)
-        print(json.dumps(measure(options.worker[0], WORKLOADS[options.worker[1]], options.corpus, dtype)))
+        work = replace(WORKLOADS[options.worker[1]], tokenizer=options.tokenizer)
+        print(json.dumps(measure(options.worker[0], work, options.corpus, dtype)))
         return
     print(describe_machine() + "; held to fp32" * options.fp32)
     for workload in options.workloads:
-        work = WORKLOADS[workload]
+        work = replace(WORKLOADS[workload], tokenizer=options.tokenizer)
         # On a CPU and full rows of BERT, the tuned Trainer has no switch that the example lacks.
         is_tunable = is_cuda or work.paragraphs or work.model.startswith("modernbert")
         runs: dict[str, list] = {name: [] for name in options.contenders if is_tunable or name != "trainer-tuned"}

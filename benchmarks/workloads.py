@@ -27,6 +27,7 @@ class Workload:
     """A sequence is a paragraph, not a full row."""
     peer_passes: int = 1
     """The micro-batches into which a peer cuts a step, to fit into 80 GB. pretrain sizes its own."""
+    tokenizer: str = TOKENIZER
 
     @property
     def steps(self) -> int:
@@ -44,7 +45,7 @@ class Workload:
 
     def rows(self, corpus: Path) -> list[np.ndarray]:
         """As in transformers' masked-LM example, the short end of a text is dropped unless it is a paragraph."""
-        tokenizer, width, rows = load_tokenizer(), self.length - 2, []
+        tokenizer, width, rows = load_tokenizer(self.tokenizer), self.length - 2, []
         for text in self.texts(corpus):  # all at once would add 0.6 GiB to a peer's peak memory
             lines = text.split("\n")
             ids = [i for line in tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"] for i in line]
@@ -58,21 +59,38 @@ class Workload:
         from pretrain.data.tokenizer import Vocabulary
         from pretrain.models.building import ModelSource
 
-        config = ModelSource.find(self.model).config(fields, Vocabulary.of(load_tokenizer()))
+        config = ModelSource.find(self.model).config(fields, Vocabulary.of(load_tokenizer(self.tokenizer)))
         return transformers.AutoModelForMaskedLM.from_config(config)
 
 
-def load_tokenizer() -> Any:
+def load_tokenizer(name: str = TOKENIZER) -> Any:
     import transformers
 
-    return transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    return transformers.AutoTokenizer.from_pretrained(name)
+
+
+def write_synthetic_inputs(work: Workload, folder: Path) -> None:
+    """A corpus for one pass of the workload, and a tokenizer of BERT's size. Speed does not depend on the words."""
+    import transformers
+
+    from pretrain.tools.doctor import synthetic
+
+    count, size = work.sequences * work.steps, synthetic.BERT_VOCAB_SIZE
+    # Mostly short and a few long, as paragraphs are.
+    uneven = np.random.default_rng(0).lognormal(4.3, 0.9, count).astype(int).clip(1, work.length - 2)
+    texts = synthetic.make_texts(uneven if work.paragraphs else [work.length - 2] * count, size)
+    synthetic.write_documents(folder / "corpus.jsonl", map(synthetic.spell, texts))
+    transformers.BertTokenizer(str(synthetic.write_vocabulary(folder / "vocab.txt", size))).save_pretrained(folder)
 
 
 # Grouping by length sorts 50 batches at a time, so only a multiple of 50 steps meets a fair mix of lengths.
+# The tiny ones only show that the GPU's benchmark runs, on a machine without one.
 WORKLOADS = {
     "mini": Workload("bert-mini", 32, 128, warm_steps=4, timed_steps=8),
     "paragraphs": Workload("bert-mini", 16, 512, warm_steps=4, timed_steps=50, paragraphs=True),
     "base": Workload("bert-base", 32, 128, warm_steps=2, timed_steps=2),
+    "tiny-modernbert": Workload("modernbert-tiny", 4, 160, warm_steps=1, timed_steps=2, peer_passes=2),
+    "tiny-large": Workload("bert-tiny", 4, 64, warm_steps=1, timed_steps=2, paragraphs=True, peer_passes=2),
     "gpu-modernbert": Workload("modernbert-base", 128, 1024, warm_steps=10, timed_steps=20, peer_passes=4),
     "gpu-large": Workload("bert-large", 256, 512, warm_steps=10, timed_steps=50, paragraphs=True, peer_passes=4),
     "gpu-base": Workload("bert-base", 512, 512, warm_steps=10, timed_steps=50, paragraphs=True, peer_passes=4),

@@ -6,8 +6,14 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.workspace import Workspace
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture

@@ -57,13 +57,17 @@ class Ranks:
             *(f"--node_rank={order['node']}", f"--master_addr={order['address']}", f"--master_port={order['port']}"),
             *(f"--enable_each_rank_log={folder}", "pretrain", *order["command"], f"--config={folder}/experiment.yaml"),
         ]
+        variables = {FOLDER_VARIABLE: str(folder), "PRETRAIN_RANKS_HAVE_LOGS": "1"}
+        if order["command"][0] == "doctor":  # it leaves nothing behind, but importing DeepSpeed makes these files
+            variables |= {f"{tool}_CACHE_DIR": str(folder / tool) for tool in ("TORCHINDUCTOR", "TRITON")}
+            variables |= {"MLFLOW_DISABLE_TELEMETRY": "true"}
         with (folder / "launcher.out").open("wb") as output:
             self._launcher = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=os.environ | {FOLDER_VARIABLE: str(folder), "PRETRAIN_RANKS_HAVE_LOGS": "1"},
+                env=os.environ | variables,
                 start_new_session=True,
                 preexec_fn=die_with_parent,
             )
@@ -137,6 +141,7 @@ def introduce(greeting: dict[str, Any]) -> None:
         port = probe.getsockname()[1]
     facts = {}
     if greeting["inspect"]:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.gettempdir()  # else the import leaves an empty folder there
         from pretrain.cluster.inspection import inspect_host
 
         facts = inspect_host(greeting["inspect"])

@@ -1,6 +1,5 @@
 """Checking each host by itself, and then all of them together."""
 
-import json
 import os
 import time
 import uuid
@@ -13,60 +12,73 @@ import torch
 import torch.distributed as dist
 
 from pretrain import distributed
-from pretrain.cluster.attempt import Attempt, Layout, say
+from pretrain.cluster.attempt import say
+from pretrain.cluster.checks import Outcome, Report
 from pretrain.cluster.hostfile import Host
+from pretrain.cluster.joint_checks import JointCheck, supervise
 from pretrain.cluster.links import Link, Links
-from pretrain.cluster.rank_logs import RankLogs
 from pretrain.config import Experiment
-from pretrain.distributed.timeouts import hang_seconds
-from pretrain.distributed.watchdog import watched
-from pretrain.errors import PretrainError, redact
+from pretrain.errors import PretrainError
 from pretrain.experiment_files import dump_experiment
 from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
 from pretrain.training.mounts import check_output_mount
-from pretrain.training.stopping import StopRequests
+
+ALL_REDUCE, SHARED_FOLDER = "all-reduce", "shared folder"
 
 _MEBIBYTES = {"cpu": 16, "cuda": 512}
 _ROUNDS = 5
 _PATIENCE = "60 seconds"
+_CHECK_THE_NETWORK = (
+    "Open the firewall between the hosts, and name the interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. "
+    "With NCCL_DEBUG=WARN, NCCL tells more."
+)
 
 
-def examine(experiment: Experiment, hosts: Sequence[Host], address: str | None, port: int | None, as_json: bool) -> int:
+def examine(
+    command: Sequence[str],
+    experiment: Experiment,
+    hosts: Sequence[Host],
+    address: str | None,
+    port: int | None,
+    report: Report,
+) -> None:
+    """`command` is what the ranks run, once each host is fit to start them."""
     with closing(Links(hosts, experiment.device != "cpu", inspect=dump_experiment(experiment))) as links:
         answering = [link for link in links.all if link.ready]
-        results = [_report(link, answering[0] if answering else link, as_json) for link in links.all]
-        if not all(results):
-            say("The all-reduce is left out until these are mended.")
-            return 1
-        say("all hosts")
-        logs = RankLogs(replace(experiment, output=None))
-        attempt = Attempt(links, answering, Layout.of(answering, address, port), logs)
-        command = ["doctor", "--json"] if as_json else ["doctor"]
-        return min(1, attempt.run(command, replace(experiment, hang_timeout=_PATIENCE), StopRequests(None)))
+        for link in links.all:
+            _report(link, answering[0] if answering else link, report)
+        if not report.failed - {"data", "output"}:
+            supervise(command, replace(experiment, hang_timeout=_PATIENCE), links, address, port, report)
+        elif not report.as_json:
+            say("The checks of all hosts together are left out until these are fixed.")
 
 
-def examine_together(experiment: Experiment, as_json: bool) -> int:
-    """Runs on every rank."""
-    patience = hang_seconds(experiment.hang_timeout)
-    ranks = distributed.join(experiment.device, patience)
-    with watched(ranks, patience, lambda _: None):
-        ranks.pulse.is_watched = True
-        routes = dict(zip(ranks.hosts, ranks.gather(os.environ.get("GLOO_SOCKET_IFNAME", "?")), strict=True))
-        findings = {"network": (", ".join(f"{host} over {name}" for host, name in routes.items()), "")}
-        if experiment.output:
-            findings["output"] = _shared_output(experiment.output, ranks)
-        findings["all-reduce"] = _all_reduce(ranks)
-    for name, finding in findings.items() if ranks.is_main else ():
-        _print(None, name, *finding, as_json)
-    return int(any(remedy for _, remedy in findings.values()))
+def connection_checks(ranks: distributed.Ranks, output: str | None, shared: str | None) -> list[JointCheck]:
+    """`shared` is a folder that later checks need on all hosts."""
+    checks = [JointCheck("network", lambda: _routes(ranks), _CHECK_THE_NETWORK)]
+    if output:
+        checks += [JointCheck("output", lambda: _shared_output(output, ranks), "Choose an output that all can write.")]
+    if shared:
+        remedy = "Checkpoints of several hosts need a folder or a URL that all can write: name one with --output."
+
+        def shared_folder() -> Outcome:
+            finding, fault = _shared_output(shared, ranks)
+            return finding, fault and f"{fault} {remedy}"
+
+        checks += [JointCheck(SHARED_FOLDER, shared_folder, remedy)]
+    return [*checks, JointCheck(ALL_REDUCE, lambda: _all_reduce(ranks), _CHECK_THE_NETWORK)]
 
 
-def _report(link: Link, first: Link, as_json: bool) -> bool:
-    say(link.host.name)
+def _routes(ranks: distributed.Ranks) -> Outcome:
+    routes = dict(zip(ranks.hosts, ranks.gather(os.environ.get("GLOO_SOCKET_IFNAME", "?")), strict=True))
+    return ", ".join(f"{host} over {name}" for host, name in routes.items()), ""
+
+
+def _report(link: Link, first: Link, report: Report) -> None:
     if not link.ready or not first.ready:
-        _print(link.host.name, "reachable", link.last_words, link.remedy, as_json)
-        return False
+        report.add(link.host.name, "reachable", link.last_words, link.remedy)
+        return
     facts, reference = link.ready["facts"], first.ready["facts"]
     versions = ", ".join(f"{name.split()[-1]} {value}" for name, value in facts["installation"].items())
     odd = [name for name, value in facts["installation"].items() if value != reference["installation"].get(name)]
@@ -86,8 +98,7 @@ def _report(link: Link, first: Link, as_json: bool) -> bool:
     if own and not own[1] and not theirs[1] and own != theirs:
         findings["data"] = own[0], f"{first.host.name} sees {theirs[0]}: give every host the same files."
     for name, finding in findings.items():
-        _print(link.host.name, name, finding[0], finding[1], as_json)
-    return not any(remedy for _, remedy in findings.values())
+        report.add(link.host.name, name, *finding)
 
 
 def _shared_output(output: str, ranks: distributed.Ranks) -> tuple[str, str]:
@@ -116,7 +127,7 @@ def _shared_url(output: str, ranks: distributed.Ranks) -> tuple[str, str]:
     return "all ranks see one folder", ""
 
 
-def _all_reduce(ranks: distributed.Ranks) -> tuple[str, str]:
+def _all_reduce(ranks: distributed.Ranks) -> Outcome:
     tensor = torch.empty(_MEBIBYTES[ranks.device.type] << 18, device=ranks.device)
     times, is_right = [], True
     for _ in range(_ROUNDS):
@@ -134,11 +145,3 @@ def _all_reduce(ranks: distributed.Ranks) -> tuple[str, str]:
     # As nccl-tests counts it: the bytes that cross each rank's link in a ring.
     bandwidth = 2 * (ranks.size - 1) / ranks.size * tensor.nbytes / min(times) / 1e9
     return f"{tensor.nbytes >> 20} MiB over {ranks.size} ranks, bus bandwidth {bandwidth:.2f} GB/s", ""
-
-
-def _print(host: str | None, check: str, finding: str, remedy: str, as_json: bool) -> None:
-    if as_json:
-        entry = {"host": host, "check": check, "ok": not remedy, "finding": redact(finding), "remedy": redact(remedy)}
-        print(json.dumps(entry).replace("/", "\\/"), flush=True)  # so that relaying redacts no URL twice
-        return
-    say(f"  {'FAILED' if remedy else 'ok':<7}{check:<12}{finding}" + (f"\n{'':<21}{remedy}" if remedy else ""))

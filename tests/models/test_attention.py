@@ -10,7 +10,6 @@ from pretrain.models.dropout import dropout
 from pretrain.models.kernel_choice import choose_kernel, find_fault
 
 CPU = torch.device("cpu")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def leaking(q, k, v, rows, options):
@@ -56,7 +55,7 @@ def test_the_cuda_calls_fit_their_operators(options):
     assert output.shape == q.grad.shape == k.grad.shape == v.grad.shape == (30, 2, 64)
 
 
-@needs_cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize(("kernel", "dtype"), [("flash", torch.bfloat16), ("efficient", torch.float32)])
 def test_the_cuda_kernels_equal_the_plain_one(kernel, dtype):
     assert find_fault(KERNELS[kernel], torch.device("cuda"), dtype, 64) is None

@@ -17,7 +17,7 @@ from pretrain.models.packed import PackedModel
 from pretrain.objectives.cross_entropy import count_hits, summed_cross_entropy
 from tests.support.scorers import VOCABULARY, make_examples, make_scorer, mean_loss
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def noise(*shape, seed=0):

@@ -1,12 +1,13 @@
 """Whole runs on a GPU, against fp32 on the CPU. Each is a process, since a process keeps to one device."""
 
-import pytest
-import torch
+import sys
 
-from tests.support.processes import BIN, run
+import pytest
+
+from tests.support.processes import run
 from tests.support.workspace import NO_DROPOUT, SHAPE, engine_json
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
 # Large first weights, so that a wrong mask or position moves the loss. The vocabulary is one that has to be padded.
 FIELDS = SHAPE | NO_DROPOUT | {"hidden_size": 64, "initializer_range": 0.2, "vocab_size": 99}
@@ -21,7 +22,7 @@ def check_against_the_cpu(workspace, device, model, precision, stage, **more):
     workspace.train("expected", **settings)
     low_scale = {"fp16": {"enabled": True, "initial_scale_power": 8}} if precision == "fp16" else {}
     settings |= {"deepspeed": engine_json(stage, precision, gradient_accumulation_steps=2, **low_scale)}
-    done = run([BIN / "python", "-m", "pretrain", *workspace.flags(device=device, **settings, **more)])
+    done = run([sys.executable, "-m", "pretrain", *workspace.flags(device=device, **settings, **more)])
     assert done.returncode == 0, done.stdout
     assert "passed over" not in done.stdout
     for key in ("loss", "eval_loss"):
