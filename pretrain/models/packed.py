@@ -44,6 +44,8 @@ class PackedModel(torch.nn.Module):
         replace_dropout(stock)
         replace_rotation(stock)
         replace_linears(stock, device)
+        # A packed row has no padding, and GPT-2's search for some would wait for the device in every pass.
+        vars(stock.base_model)["warn_if_padding_and_no_attention_mask"] = _do_nothing
         if stock.device.type == "meta":
             self._assume_path()
         else:
@@ -168,6 +170,10 @@ class PackedModel(torch.nn.Module):
             if found.shape != expected.shape or not (found - expected).norm() <= 1e-4 * expected.norm():
                 return False
         return True
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
 
 
 def _means(states: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -115,6 +115,9 @@ def test_a_url_as_the_output_with_a_shared_cache(workspace, mounts, expected):
     for steps, hosts in [(4, (0, 1)), (8, (1, 0)), (10, (0, 1))]:
         succeed(mounts.job(flags(workspace, output=output, steps=steps), hosts))
     assert workspace.series("remote") == expected(10)
+    for folder in (workspace.folder / "remote/checkpoints").iterdir():
+        if not any(folder.iterdir()):  # a URL knows only files, so pruning leaves these
+            folder.rmdir()
     assert whole_steps(workspace.folder / "remote") == [10, 8, 6]
 
 

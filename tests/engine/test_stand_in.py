@@ -16,10 +16,13 @@ from pretrain.training.run_folder import RunFolder
 from pretrain.training.setting_up import Setup
 from tests.support.objectives import settings_for
 from tests.support.stand_in import MixedDevices, StandIn, engine_on_stand_in
-from tests.support.workspace import NO_DROPOUT, engine_json
+from tests.support.workspace import NO_DROPOUT, PIECES, engine_json
 
 ONCE_A_STEP = {"item in Engine._update_whole": 1, "tolist in Engine.step": 1}
-IN_STOCK_CODE = {}
+# The families that run padded ask once in a pass whether any row has padding. DeBERTa copies a number instead.
+HAS_PADDING = ("item in _ignore_bidirectional_mask_sdpa", "item in _ignore_causal_mask_sdpa")
+IN_STOCK_CODE = dict.fromkeys(["bart", "marian", "megatron-bert", "pegasus", "t5"], HAS_PADDING)
+IN_STOCK_CODE["deberta-v2"] = ("a copy from the host in make_log_bucket_position",)
 FAMILIES = ["roberta", "xlm-roberta", "distilbert", "albert", "electra", "modernbert", "prenorm-bert", "deberta-v2"]
 CASES = [
     *((objective, None) for objective in OBJECTIVES),
@@ -30,7 +33,7 @@ CASES = [
 
 
 def run_on_stand_in(workspace, objective="mlm", preset=None, kernel="flash", precision="bf16", **more):
-    """A step of two micro-batches, one of them a filler, and then an evaluation. Gives the stand-in of each."""
+    """The second step, of two micro-batches of which one is a filler, and an evaluation. Gives each one's stand-in."""
     settings = settings_for(workspace, objective, preset) | {"deepspeed": engine_json(0, precision)} | more
     if kernel != "efficient":  # which takes no dropout
         settings["model__overrides"] = {k: v for k, v in settings["model__overrides"].items() if k not in NO_DROPOUT}
@@ -40,6 +43,8 @@ def run_on_stand_in(workspace, objective="mlm", preset=None, kernel="flash", pre
     batches = [PackedBatch.of(examples, task.terms), PackedBatch.of([task.filler()], task.terms)]
     with ExitStack() as resources:
         engine = engine_on_stand_in(setup, kernel, resources)
+        with StandIn(autocast):  # in which an optimizer may copy its state to the device
+            engine.step(batches[:1], [1] * len(task.terms), 1e-3, count_correct=True)
         with StandIn(autocast) as step:
             engine.step(batches, [1] * len(task.terms), 1e-3, count_correct=True)
         with StandIn(autocast) as evaluation:
@@ -71,8 +76,11 @@ def test_the_host_waits_only_where_planned(module_workspace, objective, preset):
     ],
 )
 def test_so_it_does_with_the_other_kernels_and_recomputed_layers(module_workspace, kernel, precision, preset, operator):
-    objective, recomputing = "lm" if "gpt2" in preset else "mlm", {"model__activation_checkpointing": True}
-    model, step, _ = run_on_stand_in(module_workspace, objective, preset, kernel, precision, **recomputing)
+    odd = module_workspace.folder / "odd.txt"
+    odd.write_text("\n".join([*PIECES, "odd"]))
+    objective, more = "lm" if "gpt2" in preset else "mlm", {"model__activation_checkpointing": True}
+    more["tokenizer__name"] = str(odd)
+    model, step, _ = run_on_stand_in(module_workspace, objective, preset, kernel, precision, **more)
     assert unplanned(step, model) == ONCE_A_STEP
     assert step.operators[operator] and type(model.stock.get_output_embeddings()) is PaddedLinear
 

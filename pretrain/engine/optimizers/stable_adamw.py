@@ -10,6 +10,7 @@ class StableAdamW(MomentOptimizer):
         mean, variance = self.moments(weights, gradient, group, corrected=True)
         deviation = variance.sqrt_()
         (surprise,) = self.squared_norms(weights, gradient / deviation.clamp(min=group["eps"]))
-        counts = surprise.new_tensor([piece.whole_count for piece in self.pieces(weights)])
+        counts = torch.tensor([piece.whole_count for piece in self.pieces(weights)], dtype=surprise.dtype)
+        counts = counts.to(surprise.device, non_blocking=True)
         change = mean.div_(deviation.add_(group["eps"])).add_(weights, alpha=group["weight_decay"])
         weights.sub_(self.scale_each(weights, change, (surprise / counts).clamp(min=1).rsqrt()), alpha=group["lr"])
