@@ -18,6 +18,8 @@ def release_tensors(engine: Any) -> None:
         parameter.grad = None
         parameter.data = parameter.new_empty(0)
         vars(parameter).clear()  # ZeRO hangs its slices here
+    for buffer in engine.module.buffers():
+        buffer.data = buffer.new_empty(0)
     for holder in (engine.optimizer, engine.basic_optimizer):
         vars(holder).clear()
 

@@ -5,6 +5,7 @@ import os
 import pty
 import shutil
 import signal
+import sys
 import threading
 
 import pytest
@@ -42,6 +43,7 @@ def test_a_run_whose_terminal_closes_saves_and_stops(workspace):
 
 def log_in():
     os.login_tty(os.open(os.environ["DEVICE"], os.O_RDWR))
+    sys.stdout = os.fdopen(1, "w")  # the old one remembers that it was a file
 
 
 def ignore_hangups():

@@ -1,8 +1,11 @@
+import os
+import re
 import signal
 
 import pytest
 
 from pretrain import UserError
+from pretrain.cluster import environment
 from pretrain.cluster.cloud import read_cloud_start
 from pretrain.cluster.environment import carried_variables
 from pretrain.cluster.hostfile import Host, read_hostfile
@@ -43,6 +46,23 @@ def test_only_the_libraries_variables_travel(tmp_path, monkeypatch):
     carried = carried_variables()
     assert (carried["NCCL_DEBUG"], carried["AWS_SECRET_ACCESS_KEY"]) == ("a=b", "here")
     assert not carried.keys() & {"CUDA_VISIBLE_DEVICES", "DISPLAY"}
+
+
+def test_trackers_get_their_variables_from_launch_and_from_the_mpi_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    wanted = {"WANDB_API_KEY", "WANDB_PROJECT", "MLFLOW_TRACKING_URI", "DATABRICKS_TOKEN", "https_proxy"}
+    of_this_host = {"WANDB_SERVICE", "CUDA_VISIBLE_DEVICES"}
+    # A variable for each family that launch carries, so that the script's list cannot fall behind.
+    families = {f"{prefix}X" if prefix.endswith("_") else prefix for prefix in environment._PREFIXES}
+    variables = dict.fromkeys(wanted | of_this_host | families, "here")
+    monkeypatch.setattr(os, "environ", variables | {"HOME": str(tmp_path)})
+    assert carried_variables().keys() == wanted | families
+    (tmp_path / "hosts").write_text("a slots=1\n")
+    (tmp_path / "mpirun").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "mpirun").chmod(0o755)
+    done = run([ROOT / "launch/mpi.sh", tmp_path / "hosts"], env=variables | {"PATH": f"{tmp_path}:{SYSTEM_PATH}"})
+    assert set(re.findall(r"-x (\w+)", done.stdout)) == wanted | families | {"MASTER_ADDR"}
+    assert "here" not in done.stdout
 
 
 def test_a_platforms_flags_are_told_from_ours():

@@ -65,6 +65,25 @@ def test_mpirun(workspace, hosts, config, expected):
     assert workspace.series() == expected()
 
 
+def test_a_launcher_inside_mpirun(workspace, hosts, config, expected):
+    """Both ranks inherit Open MPI's local rank 0."""
+    require("mpirun")
+    hosts.environment |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    inner = "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 pretrain/main.py"
+    done = hosts.run("host1", *f"mpirun -n 1 --bind-to none {inner}".split(), "--config", config)
+    assert done.returncode == 0, done.stdout
+    assert "2 ranks" in done.stdout
+    assert workspace.series() == expected()
+
+
+def test_a_platform_that_sets_rank_for_each_node(workspace, hosts, config, expected):
+    platform = "WORLD_SIZE=2 MASTER_ADDR=host1 MASTER_PORT=23456 pretrain launch --nproc_per_node 2".split()
+    started = [hosts.start(f"host{node + 1}", f"RANK={node}", *platform, "--config", config) for node in (0, 1)]
+    assert [each.status() for each in started] == [0, 0], [each.output for each in started]
+    assert "4 ranks" in started[0].output
+    assert workspace.series() == expected()
+
+
 @pytest.mark.parametrize(
     "command",
     [

@@ -9,7 +9,7 @@ import socket
 import pytest
 
 from pretrain import UserError
-from pretrain.distributed.placement import Placement
+from pretrain.distributed.placement import Placement, is_without_local_rank, node_placement
 from tests.support import faults
 from tests.support.processes import Job, steps_logged
 from tests.support.workspace import ROOT, engine_json, write_jsonl
@@ -39,6 +39,30 @@ MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORL
 )
 def test_each_launchers_variables_are_understood(variables, expected):
     assert Placement.of(variables) == expected
+
+
+NODE = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "stands_for_a_node"),
+    [
+        (NODE, True),
+        (NODE | SLURM | {"SLURM_STEP_NUM_TASKS": "16"}, True),
+        (NODE | {"LOCAL_RANK": "0"}, False),
+        (NODE | MPI, False),
+        ({}, False),
+    ],
+)
+def test_a_rank_without_a_local_rank_stands_for_its_node(variables, stands_for_a_node):
+    assert is_without_local_rank(variables) == stands_for_a_node
+
+
+def test_a_node_is_placed_among_nodes():
+    assert node_placement(NODE) == Placement(1, 2, address="a")
+    assert node_placement(NODE | {"WORLD_SIZE": "16", "PET_NNODES": "2"}) == Placement(1, 2, address="a")
+    with pytest.raises(UserError, match="each would start all its ranks"):
+        node_placement(NODE | MPI)
 
 
 def test_a_job_over_hosts_without_an_address_is_refused():

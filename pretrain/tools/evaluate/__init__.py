@@ -32,6 +32,7 @@ from pretrain.training.console import Console
 from pretrain.training.evaluation import Evaluator
 from pretrain.training.identity import is_same_split
 from pretrain.training.inputs import Inputs
+from pretrain.training.mounts import check_cache_mount
 from pretrain.training.origin import Origin, is_recipe
 from pretrain.training.packing import pack
 from pretrain.training.validation import validate
@@ -64,6 +65,7 @@ def _evaluate(
     experiment: Experiment, ranks: Ranks, sample_bytes: int, finds_objective: bool
 ) -> dict[str, dict[str, float]]:
     name, data = str(experiment.model.name), experiment.data
+    check_cache_mount(data.cache, ranks)
     with ranks.together():
         if is_recipe(name):
             raise UserError(f"{name} is a shape without weights.", "Name a run, a checkpoint, a folder or a hub id.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from pretrain.distributed import Ranks
+from pretrain.distributed.gpus import expects_gpu, require_cuda
 from pretrain.engine.hardware import fastest_dtype, memory_per_rank
 from pretrain.errors import UserError
 from pretrain.tools.plan.devices import GPUS, GPUS_PER_HOST, NETWORK_BYTES_PER_SECOND, Gpu
@@ -30,6 +31,8 @@ class Machine:
             ranks = _on_paper(count or 1, min(count or 1, GPUS_PER_HOST), "cuda")
             fastest = torch.bfloat16 if sheet.has_bf16 else torch.float16
             return cls(str(name), ranks, sheet.gigabytes * 10**9, fastest, sheet)
+        if not name and allowed_device == "auto" and expects_gpu(allowed_device):
+            require_cuda()  # as training would, so that no plan is for a CPU that will not be used
         present = 0 if "cpu" in (name, allowed_device) else torch.cuda.device_count()
         if not present and not name and (count or allowed_device == "cuda"):
             raise UserError("There is no GPU here to plan for.", f"Name one with --gpu: {', '.join(GPUS)}, or cpu.")
