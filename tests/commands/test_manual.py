@@ -14,7 +14,7 @@ from tests.support.workspace import ROOT, SHAPE
 
 README = (ROOT / "README.md").read_text()
 COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"(?m)^    (\S.*)", README)]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def block(language):
@@ -69,7 +69,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
-    assert page.name == "README.md" or f"(docs/{page.name})" in README
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in README
 
 
 def test_troubleshooting_quotes_real_messages():
