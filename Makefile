@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 .PHONY: demo test quick lint gpu
 
 demo: $(VENV)/.installed
-	$(BIN)/python -m pretrain.tools.demo
+	$(BIN)/python -m pretrain.demo
 
 test: lint
 	$(PYTEST)

@@ -16,7 +16,7 @@ def make_sources(folder: Path, model_name: str) -> dict[str, float]:
     import transformers
 
     import pretrain
-    from pretrain.engine.backend import load_deepspeed
+    from pretrain.engine.deepspeed_import import load_deepspeed
 
     experiment = pretrain.Experiment(output=str(folder / "run"), steps=1, eval_every=0, device="cpu", deepspeed={})
     experiment.model.name, experiment.tokenizer.name = model_name, TOKENIZER
@@ -42,7 +42,7 @@ def measure(arguments: list[str]) -> dict[str, float]:
     """Mapped files count as memory. The imports are neither timed nor counted."""
     import transformers
 
-    import pretrain.convert.conversion  # noqa: F401
+    import pretrain.conversion.pipeline  # noqa: F401
     from pretrain.commands.convert import run
 
     transformers.BertForMaskedLM  # noqa: B018

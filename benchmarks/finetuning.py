@@ -106,8 +106,8 @@ def work(options: argparse.Namespace) -> dict[str, Any]:
     from transformers import Trainer  # noqa: F401
 
     from pretrain import distributed
-    from pretrain.engine.backend import load_deepspeed
-    from pretrain.tools.evaluate.source import newest_weights
+    from pretrain.engine.deepspeed_import import load_deepspeed
+    from pretrain.evaluation.trained_model import newest_weights
 
     if options.worker != "Trainer":
         load_deepspeed(distributed.join("auto").device)

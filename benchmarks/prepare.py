@@ -81,7 +81,7 @@ def prepare(options: argparse.Namespace) -> dict[str, float]:
     """All of `prepare` on an empty cache, but for importing torch and transformers."""
     import transformers.models.bert.modeling_bert  # noqa: F401
 
-    from pretrain.training.preparing import prepare
+    from pretrain.preparation.corpus import prepare
 
     experiment = _experiment(
         options, f"--tokenizer.name={options.path.parent}/tokenizer", f"--objective.name={options.objective}"
@@ -94,8 +94,8 @@ def first_batch(options: argparse.Namespace) -> dict[str, float]:
     """From a store that this cache has never seen to a packed batch of 256 sequences."""
     import transformers.models.bert.modeling_bert  # noqa: F401
 
+    from pretrain.build.inputs import Inputs
     from pretrain.models.batch import PackedBatch
-    from pretrain.training.inputs import Inputs
 
     experiment = _experiment(options)
     watch = Stopwatch()
@@ -108,10 +108,10 @@ def synthetic_store(folder: Path, tokenizer: Any, windows_per_document: int) -> 
     """A million sequences in one shard, linked under a thousand names: what is read of it stays in the page cache."""
     import numpy as np
 
-    from pretrain.data.prepared import write_store
-    from pretrain.data.store import TOKENS, Shard, ShardWriter
-    from pretrain.data.tokenizer import Vocabulary
+    from pretrain.data.store.prepared import write_store
+    from pretrain.data.store.shard import TOKENS, Shard, ShardWriter
     from pretrain.storage.cache import Cache
+    from pretrain.tokenization.tokenizer import Vocabulary
 
     folder.mkdir()
     length = _WINDOW * windows_per_document
@@ -144,7 +144,7 @@ def main() -> None:
         shared = [f"--worker={worker}", f"--layout={options.layout}", f"--objective={options.objective}"]
         return in_fresh_process("benchmarks.prepare", [*shared, *flags])
 
-    from pretrain.data.tokenizer import load_tokenizer
+    from pretrain.tokenization.tokenizer import load_tokenizer
 
     print(describe_machine(), flush=True)
     with tempfile.TemporaryDirectory() as scratch:

@@ -56,8 +56,8 @@ class Workload:
     def stock_model(self, **fields: Any) -> Any:
         import transformers
 
-        from pretrain.data.tokenizer import Vocabulary
         from pretrain.models.building import ModelSource
+        from pretrain.tokenization.tokenizer import Vocabulary
 
         config = ModelSource.find(self.model).config(fields, Vocabulary.of(load_tokenizer(self.tokenizer)))
         return transformers.AutoModelForMaskedLM.from_config(config)
@@ -73,7 +73,7 @@ def write_synthetic_inputs(work: Workload, folder: Path) -> None:
     """A corpus for one pass of the workload, and a tokenizer of BERT's size. Speed does not depend on the words."""
     import transformers
 
-    from pretrain.tools.doctor import synthetic
+    from pretrain.doctor import synthetic
 
     count, size = work.sequences * work.steps, synthetic.BERT_VOCAB_SIZE
     # Mostly short and a few long, as paragraphs are.

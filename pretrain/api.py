@@ -4,31 +4,31 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pretrain.config import Experiment as Experiment
+    from pretrain.config.experiment import Experiment as Experiment
+    from pretrain.config.parsing import load_experiment as load_experiment
     from pretrain.errors import RunFailed as RunFailed
     from pretrain.errors import UserError as UserError
-    from pretrain.experiment_files import load_experiment as load_experiment
     from pretrain.models.batch import Example as Example
     from pretrain.models.batch import Targets as Targets
     from pretrain.objectives.base import Objective as Objective
+    from pretrain.preparation.corpus import Prepared as Prepared
+    from pretrain.preparation.corpus import prepare as prepare
     from pretrain.training.callbacks import Callback as Callback
     from pretrain.training.callbacks import Result as Result
-    from pretrain.training.preparing import Prepared as Prepared
-    from pretrain.training.preparing import prepare as prepare
     from pretrain.training.run import train as train
 
 HOMES = {
     "Callback": "training.callbacks",
     "Example": "models.batch",
-    "Experiment": "config",
+    "Experiment": "config.experiment",
     "Objective": "objectives.base",
-    "Prepared": "training.preparing",
+    "Prepared": "preparation.corpus",
     "Result": "training.callbacks",
     "RunFailed": "errors",
     "Targets": "models.batch",
     "UserError": "errors",
-    "load_experiment": "experiment_files",
-    "prepare": "training.preparing",
+    "load_experiment": "config.parsing",
+    "prepare": "preparation.corpus",
     "train": "training.run",
 }
 

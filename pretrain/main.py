@@ -17,7 +17,7 @@ from pathlib import Path
 if __name__ == "__main__" and Path(sys.path[0]).resolve() == Path(__file__).resolve().parent:
     sys.path[0] = str(Path(__file__).resolve().parents[1])  # else our modules would hide others of their names
 
-from pretrain.cluster.notes import is_supervised, note_end, note_start
+from pretrain.cluster.rank_status import is_supervised, note_end, note_start
 from pretrain.commands import dispatch
 from pretrain.errors import INTERRUPTED, PretrainError, redact
 from pretrain.training.stopping import stop_signals

@@ -3,7 +3,7 @@ output: runs/demo
 model: {name: modernbert-mini}
 tokenizer: {vocab_size: 4096, lowercase: true}
 data:
-  train: [runs/python-docs.jsonl] # written by `python -m pretrain.tools.demo`
+  train: [runs/python-docs.jsonl] # written by `python -m pretrain.demo`
   max_length: 64
   holdout: 0.02
 objective: {mask_rate: 0.4}

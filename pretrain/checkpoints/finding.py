@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from pretrain.checkpoints.format import MANIFEST, Checkpoint
-from pretrain.checkpoints.history import CHECKPOINTS, History
-from pretrain.checkpoints.remote_history import RemoteHistory
+from pretrain.checkpoints.history import CHECKPOINTS, CheckpointHistory
+from pretrain.checkpoints.remote_history import RemoteCheckpointHistory
 from pretrain.distributed import Ranks
 from pretrain.errors import UserError
 from pretrain.storage.cache import Cache, digest
@@ -17,22 +17,22 @@ def is_checkpoint_or_run(name: str) -> bool:
     path = Path(name).expanduser()
     if is_url(name):
         return any(file == MANIFEST or file.startswith(f"{CHECKPOINTS}/step-") for file in RemoteFolder(name).names())
-    return exists(path / MANIFEST) or bool(History(path).steps())
+    return exists(path / MANIFEST) or bool(CheckpointHistory(path).steps())
 
 
 def open_named(name: str, key: str, cache: Cache, ranks: Ranks) -> Checkpoint:
     """For a run, its newest."""
-    path, history = Path(name).expanduser(), History(Path(name).expanduser())
+    path, history = Path(name).expanduser(), CheckpointHistory(Path(name).expanduser())
     with ranks.together():
         if is_url(name):
             remote = RemoteFolder(name)
-            history = RemoteHistory(remote, cache.folder / "starts" / digest(name))
+            history = RemoteCheckpointHistory(remote, cache.folder / "starts" / digest(name))
             is_one = MANIFEST in remote.names()
             path = Path(stage(name, key, cache)) if is_one else path
     if ranks.gather(ranks.is_main and exists(path / MANIFEST))[0]:
         return Checkpoint.open_verified(path, ranks, name)
     if checkpoint := history.newest_intact(ranks):
         return checkpoint
-    siblings = [f"step-{step}" for step in History(path.parent.parent).steps()]
+    siblings = [f"step-{step}" for step in CheckpointHistory(path.parent.parent).steps()]
     remedy = f"That run has {', '.join(siblings)}." if siblings else "Name a run, or its checkpoints/step-N."
     raise UserError(f"{key}: {name} is not a checkpoint.", remedy)

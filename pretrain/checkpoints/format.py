@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from pretrain.config.durations import Progress
 from pretrain.distributed import Ranks
-from pretrain.durations import Progress
 from pretrain.errors import UserError, refuse_newer
 from pretrain.storage.cache import digest, file_digest
 from pretrain.storage.visibility import appears, current_status, exists

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pretrain.checkpoints.format import Checkpoint, DamagedCheckpoint, RunState
-from pretrain.config import CheckpointConfig
+from pretrain.config.experiment import CheckpointConfig
 from pretrain.distributed import Ranks
 from pretrain.errors import RunFailed, UserError
 from pretrain.storage.atomic import discard, publish, remove_unfinished, unfinished_name, writing
@@ -21,7 +21,7 @@ _CHECK_MOUNTS = "The earlier checkpoints are intact. Check each host's mount, th
 log = logging.getLogger(__name__)
 
 
-class History:
+class CheckpointHistory:
     """In a folder that all ranks share. Each writes its own files, and the main rank does all else to the folder."""
 
     def __init__(self, run_folder: Path, check_owner: Callable[[], None] = lambda: None) -> None:

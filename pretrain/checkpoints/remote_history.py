@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pretrain.checkpoints.format import MANIFEST, Checkpoint, RunState, read_manifest
-from pretrain.checkpoints.history import CHECKPOINTS, History
+from pretrain.checkpoints.history import CHECKPOINTS, CheckpointHistory
 from pretrain.distributed import Ranks
 from pretrain.errors import RunFailed
 from pretrain.storage.atomic import host_tag, writing
@@ -22,7 +22,7 @@ _STEP = re.compile(rf"{CHECKPOINTS}/step-(0|[1-9][0-9]*)/(.+)")
 _DAMAGED = f"damaged-{MANIFEST}"
 
 
-class RemoteHistory(History):
+class RemoteCheckpointHistory(CheckpointHistory):
     def __init__(
         self,
         remote: RemoteFolder,

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.checkpoints.format import FORMAT, INDEX, MANIFEST, RunState, describe_file, manifest_for
-from pretrain.checkpoints.history import History
-from pretrain.config import CheckpointConfig
+from pretrain.checkpoints.history import CheckpointHistory
+from pretrain.config.experiment import CheckpointConfig
 from pretrain.distributed import Ranks
 from pretrain.engine.hardware import spare_host_memory
 from pretrain.engine.state import Slice
@@ -24,8 +24,10 @@ _FILE_BYTES = 1 << 29
 log = logging.getLogger(__name__)
 
 
-class Saver:
-    def __init__(self, history: History, config: CheckpointConfig, extras: Mapping[str, bytes], ranks: Ranks) -> None:
+class CheckpointWriter:
+    def __init__(
+        self, history: CheckpointHistory, config: CheckpointConfig, extras: Mapping[str, bytes], ranks: Ranks
+    ) -> None:
         """`extras` are files that every checkpoint gets: the model's config and the tokenizer."""
         self._history, self._config, self._extras = history, config, extras
         self._ranks = ranks.for_background()
@@ -67,11 +69,11 @@ class Saver:
                 for number, parts in enumerate(files):
                     file = f"rank-{ranks.rank:05}-{number:03}.safetensors"
                     written[file] = _write_file(draft / file, parts)
-                    ranks.pulse.work += 1
+                    ranks.heartbeat.work += 1
                 copied.set()
                 for file in written:
                     history.deliver(draft / file, step)
-                    ranks.pulse.work += 1
+                    ranks.heartbeat.work += 1
             everything = {file: entry for share in ranks.gather(written) for file, entry in share.items()}
             with ranks.together(), writing(name):
                 if ranks.is_main:

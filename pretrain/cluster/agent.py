@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from pretrain.cluster.notes import FOLDER_VARIABLE, die_with_parent, read_note
+from pretrain.cluster.rank_status import FOLDER_VARIABLE, die_with_parent, read_note
 
 MARK = "pretrain-agent "
 """Sets the agent's lines apart from what a login shell prints."""
@@ -142,7 +142,7 @@ def introduce(greeting: dict[str, Any]) -> None:
     facts = {}
     if greeting["inspect"]:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.gettempdir()  # else the import leaves an empty folder there
-        from pretrain.cluster.inspection import inspect_host
+        from pretrain.cluster.host_inspection import inspect_host
 
         facts = inspect_host(greeting["inspect"])
     gpus = 0

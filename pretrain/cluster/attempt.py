@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pretrain.cluster.links import Link, Links
+from pretrain.cluster.agent_links import AgentLink, AgentLinks
 from pretrain.cluster.rank_logs import RankLogs
-from pretrain.config import Experiment
+from pretrain.config.experiment import Experiment
+from pretrain.config.parsing import dump_experiment
 from pretrain.distributed.timeouts import hang_seconds, silence_limit
 from pretrain.errors import INTERRUPTED, LOST_CONTACT, WATCHDOG_REMEDY, redact
-from pretrain.experiment_files import dump_experiment
 from pretrain.training.stopping import StopRequests
 
 # After the first failure, the time for its cause to come in from the other hosts.
@@ -32,7 +32,7 @@ class Layout:
     first_node: int = 0
 
     @classmethod
-    def of(cls, links: Sequence[Link], address: str | None, port: int | None) -> "Layout":
+    def of(cls, links: Sequence[AgentLink], address: str | None, port: int | None) -> "Layout":
         answers = [link.ready or {} for link in links]
         remote = [answer for link, answer in zip(links, answers, strict=True) if not link.host.is_local]
         if len(links) == 1 or not remote:
@@ -64,7 +64,7 @@ def say(text: str, is_error: bool = False) -> None:
 
 
 class Attempt:
-    def __init__(self, links: Links, chosen: Sequence[Link], layout: Layout, logs: RankLogs) -> None:
+    def __init__(self, links: AgentLinks, chosen: Sequence[AgentLink], layout: Layout, logs: RankLogs) -> None:
         self._links, self._layout, self._logs = links, layout, logs
         self._nodes = dict(zip(chosen, itertools.count(layout.first_node)))
         self._running = {rank: link for link, node in self._nodes.items() for rank in layout.ranks_of(node)}
@@ -112,7 +112,7 @@ class Attempt:
         self._handle(link, event)
         return True
 
-    def _handle(self, link: Link, event: dict[str, Any]) -> None:
+    def _handle(self, link: AgentLink, event: dict[str, Any]) -> None:
         if event["event"] == "output":
             self._logs.write(event["rank"], event["text"])
             if event["rank"] == self._shown_rank:

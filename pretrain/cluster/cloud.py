@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from pretrain.config import Experiment
+from pretrain.config.experiment import Experiment
 from pretrain.errors import UserError
 
 _FLAGS = ("init_method", "rank", "world_size", "nnodes", "nproc_per_node")

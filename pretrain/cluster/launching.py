@@ -6,15 +6,15 @@ from contextlib import closing
 
 import torch
 
+from pretrain.cluster.agent_links import AgentLinks
 from pretrain.cluster.attempt import Attempt, Layout, say
 from pretrain.cluster.hostfile import Host
-from pretrain.cluster.links import Links
 from pretrain.cluster.rank_logs import RankLogs
-from pretrain.config import Experiment
+from pretrain.config.experiment import Experiment
+from pretrain.config.validation import validate
 from pretrain.distributed.placement import Placement
 from pretrain.errors import INTERRUPTED, RunFailed, UserError
 from pretrain.training.stopping import StopRequests
-from pretrain.training.validation import validate
 
 _SECONDS_TO_RECOVER = 60
 
@@ -32,7 +32,7 @@ def launch(
     validate(experiment)
     stop = StopRequests(deadline=None)
     for restart in range(restarts + 1):
-        with closing(Links(hosts, wants_gpus=experiment.device != "cpu")) as links:
+        with closing(AgentLinks(hosts, wants_gpus=experiment.device != "cpu")) as links:
             answering = [link for link in links.all if link.ready]
             absent = [link for link in links.all if not link.ready]
             problem = "\n".join(f"{link.host.name} does not answer: {link.last_words}" for link in absent[:8])

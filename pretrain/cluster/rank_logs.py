@@ -8,13 +8,13 @@ from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
 
-from pretrain.config import Experiment
+from pretrain.config.experiment import Experiment
 from pretrain.errors import PretrainError, redact
+from pretrain.runs.files import LOG, MARKER
 from pretrain.storage.cache import Cache
 from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
 from pretrain.storage.visibility import exists
-from pretrain.training.run_files import LOG, MARKER
 
 _TAIL_LINES = 12
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jsonargparse import ArgumentParser
 
 from pretrain.commands import COMMANDS, command_module
-from pretrain.experiment_files import experiment_parser
+from pretrain.config.parsing import experiment_parser
 
 
 def parser() -> ArgumentParser:

@@ -56,9 +56,9 @@ def run(arguments: Sequence[str]) -> int:
         )
     import torch  # which --help must not
 
-    from pretrain.convert.configuring import Overrides
-    from pretrain.convert.conversion import convert
-    from pretrain.convert.writing import Output
+    from pretrain.conversion.model_config import Overrides
+    from pretrain.conversion.pipeline import convert
+    from pretrain.conversion.writing import Output
 
     report = convert(
         flags.sources,

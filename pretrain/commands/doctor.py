@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from jsonargparse import ArgumentParser
 
-from pretrain.cluster.notes import is_supervised
+from pretrain.cluster.rank_status import is_supervised
 from pretrain.commands.hosts import add_host_flags, hosts_of
-from pretrain.experiment_files import experiment_parser, parse
+from pretrain.config.parsing import experiment_parser, parse
 
 
 def parser() -> ArgumentParser:
@@ -27,9 +27,9 @@ def run(arguments: Sequence[str]) -> int:
         return _run_as_rank(arguments)
     experiment, flags = parse(parser(), arguments)
     hosts = hosts_of(flags)
-    from pretrain.cluster.checks import Report
-    from pretrain.cluster.doctor import examine
-    from pretrain.cluster.shared_folder import choose_shared_folder, remove_shared_folder
+    from pretrain.doctor.cluster_checks import examine
+    from pretrain.doctor.report import Report
+    from pretrain.doctor.shared_folder import choose_shared_folder, remove_shared_folder
 
     shared = choose_shared_folder(experiment.output) if flags.train and len(hosts) > 1 else None
     command = ["doctor", *["--train"] * flags.train, *([f"--shared={shared}"] if shared else [])]
@@ -52,14 +52,14 @@ def _run_as_rank(arguments: Sequence[str]) -> int:
     own.add_argument("--done", type=dict[str, bool])
     experiment, flags = parse(own, arguments)
     from pretrain import distributed
-    from pretrain.cluster.doctor import connection_checks
-    from pretrain.cluster.joint_checks import run_checks
     from pretrain.distributed.timeouts import hang_seconds
+    from pretrain.doctor.cluster_checks import connection_checks
+    from pretrain.doctor.joint_checks import run_checks
 
     ranks = distributed.join(experiment.device, hang_seconds(experiment.hang_timeout))
     checks = connection_checks(ranks, experiment.output, flags.shared)
     if flags.train:
-        from pretrain.tools.doctor.checklist import run_with_training_checks
+        from pretrain.doctor.checklist import run_with_training_checks
 
         run_with_training_checks(checks, ranks, flags.shared, flags.done)
     else:

@@ -6,11 +6,11 @@ from pathlib import Path
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import NonNegativeInt
 
-from pretrain.commands.figures import FOUND, as_json, as_table, model_parser, parse_with_model
-from pretrain.config import Experiment
+from pretrain.commands.printing import FOUND, as_json, as_table, model_parser, parse_with_model
+from pretrain.config.experiment import Experiment
+from pretrain.config.parsing import load_experiment, parse
 from pretrain.errors import UserError
-from pretrain.experiment_files import load_experiment, parse
-from pretrain.training.run_files import CONFIG, run_of
+from pretrain.runs.files import CONFIG, run_of
 
 
 def parser() -> ArgumentParser:
@@ -29,7 +29,7 @@ def run(arguments: Sequence[str]) -> int:
     if (folder := run_of(str(experiment.model.name))) and (folder / CONFIG).is_file():
         _follow_run(experiment, folder / CONFIG, arguments)
     from pretrain import distributed  # it imports torch, which --help must not
-    from pretrain.tools.evaluate import evaluate
+    from pretrain.evaluation.standalone import evaluate
 
     sets = evaluate(experiment, int(flags.sample_bytes), finds_objective=experiment.objective.name == FOUND)
     if distributed.join(experiment.device).is_main:

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import PositiveInt
 
-from pretrain.commands.figures import FOUND, as_json, as_table, model_parser, parse_with_model
+from pretrain.commands.printing import FOUND, as_json, as_table, model_parser, parse_with_model
 from pretrain.errors import INTERRUPTED
 
 
@@ -22,7 +22,7 @@ def parser() -> ArgumentParser:
 def run(arguments: Sequence[str]) -> int:
     experiment, flags = parse_with_model(parser(), arguments)
     from pretrain import distributed  # it imports torch, which --help must not
-    from pretrain.tools.finetune import finetune
+    from pretrain.finetuning.seeds import finetune
 
     with redirect_stdout(sys.stderr if flags.json else sys.stdout):
         report = finetune(experiment, int(flags.seeds), finds_objective=experiment.objective.name == FOUND)

@@ -8,7 +8,7 @@ from jsonargparse import ArgumentParser
 from jsonargparse.typing import NonNegativeInt
 
 from pretrain.commands.hosts import add_host_flags, hosts_of
-from pretrain.experiment_files import experiment_parser, parse
+from pretrain.config.parsing import experiment_parser, parse
 
 
 def parser(command: str = "train") -> ArgumentParser:

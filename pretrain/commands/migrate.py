@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from jsonargparse import ArgumentError, ArgumentParser
 
 from pretrain.errors import UserError, brief
-from pretrain.tools.migrate import PROGRAMS, migrate
-from pretrain.tools.migrate.draft import shown
+from pretrain.migrate import PROGRAMS, migrate
+from pretrain.migrate.draft import shown
 
 _USAGE = "pretrain migrate [--json] SOURCE -- OLD COMMAND LINE"
 

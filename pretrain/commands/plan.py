@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from jsonargparse import ArgumentParser
 
+from pretrain.config.parsing import experiment_parser, parse
 from pretrain.errors import UserError
-from pretrain.experiment_files import experiment_parser, parse
-from pretrain.tools.plan.devices import GPUS, PEAK_SHARE
+from pretrain.planning.devices import GPUS, PEAK_SHARE
 
 
 def parser() -> ArgumentParser:
@@ -27,8 +27,8 @@ def run(arguments: Sequence[str]) -> int:
         raise UserError(f"--gpus is {flags.gpus}.", "Give a number of devices, such as 64.")
     if not 0 < flags.peak_share <= 1:
         raise UserError(f"--peak_share is {flags.peak_share}.", "It must be above 0 and at most 1.")
-    from pretrain.tools.plan.costs import plan
-    from pretrain.tools.plan.text import as_text
+    from pretrain.planning.costs import plan
+    from pretrain.planning.printing import as_text
 
     figures = plan(experiment, flags.gpus, flags.gpu, flags.peak_share)
     print(json.dumps(figures) if flags.json else as_text(figures))

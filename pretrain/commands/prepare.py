@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jsonargparse import ArgumentParser
 
 from pretrain import api
-from pretrain.experiment_files import experiment_parser, parse
+from pretrain.config.parsing import experiment_parser, parse
 
 
 def parser() -> ArgumentParser:

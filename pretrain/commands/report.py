@@ -26,9 +26,9 @@ def run(arguments: Sequence[str]) -> int:
         flags = parser().parse_args(list(arguments))
     except ArgumentError as error:
         raise UserError(brief(error), "Write `pretrain report RUN... [--output FILE] [--json]`.") from None
-    from pretrain.tools.report import summaries
-    from pretrain.tools.report.page import write_page
-    from pretrain.tools.report.runs import read_runs
+    from pretrain.report import summaries
+    from pretrain.report.page import write_page
+    from pretrain.report.runs import read_runs
 
     runs, others = read_runs(flags.runs)
     for other in others:

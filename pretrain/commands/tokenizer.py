@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser
 
-from pretrain.experiment_files import experiment_parser, parse
+from pretrain.config.parsing import experiment_parser, parse
 
 
 def parser() -> ArgumentParser:
@@ -20,7 +20,7 @@ def parser() -> ArgumentParser:
 
 def run(arguments: Sequence[str]) -> int:
     experiment, flags = parse(parser(), arguments)
-    from pretrain.tools.tokenizer import save_learnt_tokenizer  # it imports torch, which --help must not
+    from pretrain.preparation.tokenizer import save_learnt_tokenizer  # it imports torch, which --help must not
 
     folder = Path(flags.to).expanduser().absolute()
     with redirect_stdout(sys.stderr if flags.json else sys.stdout):

@@ -7,8 +7,8 @@ from jsonargparse import ArgumentParser
 
 from pretrain import api
 from pretrain.cluster.cloud import is_cloud_start, read_cloud_start
+from pretrain.config.parsing import experiment_parser, parse
 from pretrain.errors import INTERRUPTED
-from pretrain.experiment_files import experiment_parser, parse
 
 
 def parser() -> ArgumentParser:

@@ -16,11 +16,11 @@ from pretrain.compress.merging import GATE, is_narrow, merge
 from pretrain.compress.modules import add_compactors
 from pretrain.compress.ranking import magnitudes, sensitivities, weakest
 from pretrain.compress.schedule import ROUNDING, ROUNDS, MaskSchedule
-from pretrain.config import CompressConfig
+from pretrain.config.experiment import CompressConfig
 from pretrain.distributed import Ranks
+from pretrain.engine.model_transform import ModelTransform, Weights
 from pretrain.engine.optimizers import LR_FACTOR
 from pretrain.engine.state import WEIGHT, ShardedState, Slice, TensorSource
-from pretrain.engine.wrapper import Weights, Wrapper
 from pretrain.errors import UserError
 
 _ALIGNMENT = 8  # fused attention kernels need such head sizes
@@ -28,7 +28,7 @@ _WATCHED = f".layer.0.attention.self.value.{INPUT}"
 _MORE_TIME = "Make the run longer, or leave out compress.every, or raise compress.penalty."
 
 
-class Compressor(Wrapper):
+class Compressor(ModelTransform):
     def __init__(
         self, settings: CompressConfig, config: transformers.PreTrainedConfig, lr: float, ranks: Ranks
     ) -> None:

@@ -11,8 +11,8 @@ from torch.nn import functional
 from pretrain.checkpoints.format import Checkpoint
 from pretrain.compress.channels import INPUT, OUTPUT, Channels, fold
 from pretrain.compress.layout import RESIDUAL, Layout
+from pretrain.engine.model_transform import Weights
 from pretrain.engine.state import WEIGHT
-from pretrain.engine.wrapper import Weights
 from pretrain.errors import UserError
 
 GATE = "gate"

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from pretrain.compress.layout import Group
-from pretrain.config import CompressConfig
-from pretrain.durations import Duration
+from pretrain.config.durations import Duration
+from pretrain.config.experiment import CompressConfig
 from pretrain.errors import UserError
 
 ROUNDS = 16

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from pretrain.distributed.gpus import expects_gpu, take_gpu
 from pretrain.distributed.network import interface_towards, is_loopback, resolve
 from pretrain.distributed.placement import Placement
-from pretrain.distributed.ranks import Pulse, Ranks
+from pretrain.distributed.ranks import Heartbeat, Ranks
 from pretrain.distributed.timeouts import COLLECTIVE_TIMEOUT
 from pretrain.errors import UserError, brief
 
@@ -58,7 +58,7 @@ def join(device_setting: str, patience: float = 600) -> Ranks:
         if ranks.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // ranks.local_size)))
         _joined = replace(ranks, device=device)
-    return replace(_joined, pulse=Pulse())
+    return replace(_joined, heartbeat=Heartbeat())
 
 
 def leave() -> None:

@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     """Signs of life for the watchdog."""
 
     position: int = 0
@@ -36,7 +36,7 @@ class Ranks:
     channel: dist.ProcessGroup | None = None
     """A group on the hosts' CPUs, so that agreeing never waits for a device. None for a lone rank."""
     background_channel: dist.ProcessGroup | None = None
-    pulse: Pulse = field(default_factory=Pulse)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
 
     @property
     def is_main(self) -> bool:
@@ -53,7 +53,7 @@ class Ranks:
         return "; ".join(names[:4] + [f"and {len(names) - 4} more hosts"] * (len(names) > 4))
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        self.pulse.position += 1
+        self.heartbeat.position += 1
         if self.size == 1:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64)
@@ -61,7 +61,7 @@ class Ranks:
         return totals.tolist()
 
     def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.pulse.position += 1
+        self.heartbeat.position += 1
         if self.size == 1:
             return tensor
         total = tensor.to(self.device, copy=True)

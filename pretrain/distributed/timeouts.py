@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from pretrain.durations import Duration
+from pretrain.config.durations import Duration
 from pretrain.errors import UserError
 
 # Tokenizing may keep one rank busy for days. It is the watchdog that ends a job that hangs.

@@ -85,15 +85,15 @@ class _Watchdog:
         return itertools.takewhile(lambda _: not self._stopped.wait(_BEAT_SECONDS), itertools.count(1))
 
     def _beat(self) -> None:
-        ranks, pulse, store = self._ranks, self._ranks.pulse, self._store
+        ranks, heartbeat, store = self._ranks, self._ranks.heartbeat, self._store
         neighbour = (ranks.rank + 1) % ranks.size
         last_work, worked_at, last_heard, heard_at = None, 0, None, 0
         with suppress(RuntimeError):  # the store is gone, which the other thread reports
             for beat in self._beats():
-                if (work := (pulse.position, pulse.work)) != last_work or not pulse.is_watched:
+                if (work := (heartbeat.position, heartbeat.work)) != last_work or not heartbeat.is_watched:
                     last_work, worked_at = work, beat
                 idle = (beat - worked_at) * _BEAT_SECONDS
-                store.set(str(ranks.rank), json.dumps([beat, pulse.position, idle]))
+                store.set(str(ranks.rank), json.dumps([beat, heartbeat.position, idle]))
                 if (heard := store.get(str(neighbour))) != last_heard:
                     last_heard, heard_at = heard, beat
                 if (beat - heard_at) * _BEAT_SECONDS > self._silence:

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from pretrain.config import OptimizerConfig
+from pretrain.config.experiment import OptimizerConfig
 from pretrain.distributed import Ranks
-from pretrain.engine.backend import load_deepspeed
-from pretrain.engine.fewer_passes import trim_bf16_step
-from pretrain.engine.laps import Laps
+from pretrain.engine.bf16_patches import trim_bf16_step
+from pretrain.engine.deepspeed_import import load_deepspeed
+from pretrain.engine.memory.release import release_tensors
 from pretrain.engine.optimizers import LR_FACTOR, make_optimizer
 from pretrain.engine.optimizers.base import MomentOptimizer
 from pretrain.engine.optimizers.muon import Muon
-from pretrain.engine.partitions import find_slabs
-from pretrain.engine.release import release_tensors
+from pretrain.engine.partitions import find_partitions
 from pretrain.engine.settings import EngineSettings
 from pretrain.engine.state import InMemory, ShardedState
-from pretrain.models.attention import without_cudnn_attention
+from pretrain.engine.step_timer import StepTimer
+from pretrain.models.attention.kernels import without_cudnn_attention
 from pretrain.models.batch import PackedBatch
-from pretrain.objectives.scoring import Scorer
+from pretrain.objectives.scoring import ModelWithLoss
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class StepResult:
 class _InPrecision(torch.nn.Module):
     """Inside the engine, since DeepSpeed turns off an autocast that surrounds it."""
 
-    def __init__(self, scorer: Scorer, settings: EngineSettings, device: torch.device) -> None:
+    def __init__(self, scorer: ModelWithLoss, settings: EngineSettings, device: torch.device) -> None:
         super().__init__()
         self.scorer = scorer
         self._autocast = settings.autocasting(device)
@@ -76,7 +76,9 @@ class _InPrecision(torch.nn.Module):
 
 
 class Engine:
-    def __init__(self, scorer: Scorer, settings: EngineSettings, optimizer: OptimizerConfig, ranks: Ranks) -> None:
+    def __init__(
+        self, scorer: ModelWithLoss, settings: EngineSettings, optimizer: OptimizerConfig, ranks: Ranks
+    ) -> None:
         self._settings, self._ranks, self._terms = settings, ranks, scorer.objective.terms
         self._weights = scorer.objective.weights
         self.loss_scale = settings.loss_scale()
@@ -90,7 +92,7 @@ class Engine:
             optimizer=make_optimizer(model, optimizer, settings.json_file),
             config=settings.for_deepspeed(),
         )
-        slabs = find_slabs(self._engine.optimizer, settings.stage, catalogue, ranks)
+        slabs = find_partitions(self._engine.optimizer, settings.stage, catalogue, ranks)
         self.state = ShardedState(slabs, self._engine, settings.stage, ranks)
         self.state.check_layout(unrounded, settings.weight_dtype)
         if settings.dtype != torch.float32 and not settings.autocast:
@@ -118,14 +120,14 @@ class Engine:
         shares = [factor * weight / max(count, 1) for weight, count in zip(self._weights, counts, strict=True)]
         weights = torch.tensor(shares).to(device, non_blocking=True)
         totals = torch.zeros(2, len(counts), dtype=torch.float64, device=device)
-        laps = Laps(device)
+        laps = StepTimer(device)
         for number, batch in enumerate(micro_batches, start=1):
-            self._ranks.pulse.position += 1
+            self._ranks.heartbeat.position += 1
             engine.set_gradient_accumulation_boundary(number == len(micro_batches))
             losses, correct = engine(batch.to(device), count_correct)
             totals += torch.stack([losses.detach(), correct])
             laps.end("forward")
-            self._ranks.pulse.position += 1
+            self._ranks.heartbeat.position += 1
             # Zero times a non-finite loss is NaN. So such a loss spoils the gradients, and they are dropped.
             engine.backward((losses * (weights + 0 * losses.detach())).sum(), scale_wrt_gas=False)
             laps.end("backward")
@@ -146,7 +148,7 @@ class Engine:
         totals = torch.zeros(3, len(self._terms), dtype=torch.float64, device=self._ranks.device)
         self._engine.eval()
         for batch in micro_batches:
-            self._ranks.pulse.position += 1
+            self._ranks.heartbeat.position += 1
             totals[:2] += torch.stack(self._engine(batch.to(self._ranks.device), True))
             counts = torch.tensor([len(batch.targets[term].labels) for term in self._terms])
             totals[2] += counts.to(totals.device, non_blocking=True)
@@ -157,7 +159,7 @@ class Engine:
     @torch.no_grad()
     def apply(self, function: Callable[[PackedBatch], Any], batch: PackedBatch) -> Any:
         """Run a function that calls the model, as an evaluation. Every rank calls this as often."""
-        self._ranks.pulse.position += 1
+        self._ranks.heartbeat.position += 1
         self._engine.eval()
         result = self._engine(batch.to(self._ranks.device), False, function)
         self._engine.train()

@@ -11,7 +11,7 @@ from pretrain.distributed import Ranks
 
 
 @dataclass(frozen=True)
-class Piece:
+class ParameterSpan:
     """`count` values of a flattened parameter, from `start`, which lie at `offset` in a slab. It may be empty."""
 
     name: str
@@ -29,20 +29,20 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Slab:
+class FlatPartition:
     """A tensor that the optimizer updates: a parameter on stage 0, else this rank's flat part of a group."""
 
     tensor: torch.Tensor
-    pieces: list[Piece]
+    pieces: list[ParameterSpan]
 
 
 Catalogue = Mapping[torch.Tensor, tuple[str, tuple[int, ...]]]
 """Each parameter's name and shape, noted before ZeRO-3 empties it."""
 
 
-def find_slabs(optimizer: Any, stage: int, catalogue: Catalogue, ranks: Ranks) -> list[Slab]:
+def find_partitions(optimizer: Any, stage: int, catalogue: Catalogue, ranks: Ranks) -> list[FlatPartition]:
     if stage == 0:
-        return [Slab(p, [Piece(*catalogue[p], 0, 0, p.numel())]) for p in catalogue]
+        return [FlatPartition(p, [ParameterSpan(*catalogue[p], 0, 0, p.numel())]) for p in catalogue]
     if stage == 3:
         flats, groups = optimizer.fp32_partitioned_groups_flat, optimizer.fp16_groups
     elif hasattr(optimizer, "bf16_groups"):
@@ -50,18 +50,21 @@ def find_slabs(optimizer: Any, stage: int, catalogue: Catalogue, ranks: Ranks) -
     else:
         flats, groups = optimizer.single_partition_of_fp32_groups, optimizer.bit16_groups
 
-    def piece(parameter: Any) -> Piece:
+    def piece(parameter: Any) -> ParameterSpan:
         name, shape = catalogue[parameter]
         if stage == 3:
             _, offset, size = optimizer.grad_position[optimizer.get_param_id(parameter)]
             start = min(ranks.rank * size, math.prod(shape))
-            return Piece(name, shape, start, offset, min(size, math.prod(shape) - start))
+            return ParameterSpan(name, shape, start, offset, min(size, math.prod(shape) - start))
         if parameter._hp_mapping is None:
-            return Piece(name, shape, 0, 0, 0)
+            return ParameterSpan(name, shape, 0, 0, 0)
         own, flat = parameter._hp_mapping.lp_fragment_address, parameter._hp_mapping.hp_fragment_address
-        return Piece(name, shape, int(own.start), int(flat.start), int(flat.numel))
+        return ParameterSpan(name, shape, int(own.start), int(flat.start), int(flat.numel))
 
-    return [Slab(flat, [piece(parameter) for parameter in group]) for flat, group in zip(flats, groups, strict=True)]
+    return [
+        FlatPartition(flat, [piece(parameter) for parameter in group])
+        for flat, group in zip(flats, groups, strict=True)
+    ]
 
 
 @torch.no_grad()

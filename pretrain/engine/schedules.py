@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from pretrain.config import Experiment
-from pretrain.durations import Duration, Progress
-from pretrain.engine.json_file import DeepSpeedJson
-from pretrain.engine.reconciling import DEEPSPEED_SCHEDULES
+from pretrain.config.durations import Duration, Progress
+from pretrain.config.experiment import Experiment
+from pretrain.engine.deepspeed_json import DeepSpeedJson
+from pretrain.engine.json_merge import DEEPSPEED_SCHEDULES
 from pretrain.errors import UserError, brief, look_up
 
 _POLYNOMIAL_LAST_RATE = 1e-7

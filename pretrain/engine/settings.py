@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from pretrain.config import Experiment
+from pretrain.config.experiment import Experiment
 from pretrain.distributed import Ranks
-from pretrain.engine.backend import load_deepspeed
+from pretrain.engine.deepspeed_import import load_deepspeed
+from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.engine.hardware import fastest_dtype
-from pretrain.engine.json_file import DeepSpeedJson
+from pretrain.engine.json_merge import accumulation, reconcile
 from pretrain.engine.loss_scale import LossScale
 from pretrain.engine.optimizers import OPTIMIZERS
-from pretrain.engine.reconciling import accumulation, reconcile
 from pretrain.errors import UserError, brief, look_up
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from pretrain.distributed import Ranks
-from pretrain.engine.partitions import Slab, refresh_model
+from pretrain.engine.partitions import FlatPartition, refresh_model
 from pretrain.errors import UserError
 
 WEIGHT = "weight"
@@ -42,7 +42,7 @@ class InMemory:
 
 
 class ShardedState:
-    def __init__(self, slabs: list[Slab], engine: Any, stage: int, ranks: Ranks) -> None:
+    def __init__(self, slabs: list[FlatPartition], engine: Any, stage: int, ranks: Ranks) -> None:
         self._slabs, self._stage, self._ranks = slabs, stage, ranks
         self._wrapper, self._optimizer = engine.optimizer, engine.basic_optimizer
 
@@ -111,7 +111,7 @@ class ShardedState:
                     found[piece.name] = whole.view(piece.shape).cpu()
         return found
 
-    def _slices_of(self, slab: Slab, kind: str, tensor: torch.Tensor) -> Iterator[Slice]:
+    def _slices_of(self, slab: FlatPartition, kind: str, tensor: torch.Tensor) -> Iterator[Slice]:
         if self._stage:
             yield from (Slice(f"{kind}/{p.name}", p.shape, p.start, p.of(tensor)) for p in slab.pieces)
             return
@@ -120,7 +120,7 @@ class ShardedState:
         start = self._ranks.rank * size
         yield Slice(f"{kind}/{slab.pieces[0].name}", tuple(tensor.shape), start, tensor.view(-1)[start : start + size])
 
-    def _fill(self, slab: Slab, tensor: torch.Tensor, kind: str, source: TensorSource) -> None:
+    def _fill(self, slab: FlatPartition, tensor: torch.Tensor, kind: str, source: TensorSource) -> None:
         for piece in slab.pieces:
             target = piece.of(tensor) if self._stage else tensor.view(-1)
             if len(target):

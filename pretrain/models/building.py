@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import transformers
 
-from pretrain.data.tokenizer import Vocabulary
 from pretrain.errors import UserError, brief, suggest
 from pretrain.models.adapting import copy_into, untie
 from pretrain.models.presets import PRESETS
 from pretrain.storage.text import read_json
+from pretrain.tokenization.tokenizer import Vocabulary
 
 _WHAT_NAMES_A_MODEL = (
     "Give a preset, a config file, a folder, or a hub id with its owner (google-bert/bert-base-cased)."

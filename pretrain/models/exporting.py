@@ -9,9 +9,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from pretrain.data.tokenizer import save_tokenizer
 from pretrain.models.adapting import untie
 from pretrain.models.building import first_position
+from pretrain.tokenization.tokenizer import save_tokenizer
 
 Value = TypeVar("Value")
 

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from pretrain.models.last_layer import thinned_modules
+from pretrain.models.optimized.last_layer import thinned_modules
 
 
 def flops_per_token(

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 import transformers
 
-from pretrain.data.tokenizer import Vocabulary
 from pretrain.errors import UserError, brief
-from pretrain.models.attention import IMPLEMENTATION, KERNELS
+from pretrain.models.attention.kernels import IMPLEMENTATION, KERNELS
 from pretrain.models.batch import Example, PackedBatch
 from pretrain.models.building import first_position
-from pretrain.models.dropout import replace_dropout
 from pretrain.models.exporting import EXTRA
-from pretrain.models.last_layer import WantedRows, thin_last_layer
-from pretrain.models.linear import replace_linears
-from pretrain.models.rotary import replace_rotation
+from pretrain.models.optimized.dropout import replace_dropout
+from pretrain.models.optimized.last_layer import WantedRows, thin_last_layer
+from pretrain.models.optimized.linear import replace_linears
+from pretrain.models.optimized.rotary import replace_rotation
+from pretrain.tokenization.tokenizer import Vocabulary
 
 _CPU = torch.device("cpu")
 
@@ -125,13 +125,11 @@ class PackedModel(torch.nn.Module):
     @torch.no_grad()
     def _probe(self, vocabulary: Vocabulary) -> None:
         """Pack only if that gives what each sequence gives alone: some families ignore the attention function."""
-        config, draws = self.stock.config, np.random.default_rng(0)
+        config, rng = self.stock.config, np.random.default_rng(0)
         ordinary = np.flatnonzero(~vocabulary.is_special[: getattr(config, "decoder_vocab_size", None)])
         longest = min(9, getattr(config, "max_position_embeddings", 9) - self._first_position)
         examples = [
-            Example(
-                draws.choice(ordinary, n), decoder_ids=draws.choice(ordinary, m) if config.is_encoder_decoder else None
-            )
+            Example(rng.choice(ordinary, n), decoder_ids=rng.choice(ordinary, m) if config.is_encoder_decoder else None)
             for n, m in ((longest, 2), (3, 4), (2, 1))
         ]
         chosen_kernel, own_attention = self.kernel, config._attn_implementation

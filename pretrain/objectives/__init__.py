@@ -5,8 +5,22 @@ import sys
 from pathlib import Path
 
 from pretrain.errors import UserError, brief, look_up
-from pretrain.objectives import albert, bart, bert, cls, electra, gsg, lm, mlm, mt, prefixlm, regression, t5, tagging
 from pretrain.objectives.base import Objective
+from pretrain.objectives.builtin import (
+    albert,
+    bart,
+    bert,
+    cls,
+    electra,
+    gsg,
+    lm,
+    mlm,
+    mt,
+    prefixlm,
+    regression,
+    t5,
+    tagging,
+)
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "mlm": mlm.MaskedLM,

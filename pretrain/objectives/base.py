@@ -9,16 +9,16 @@ import numpy as np
 import torch
 import transformers
 
-from pretrain.config import ObjectiveConfig
-from pretrain.data.corpus import Corpus
-from pretrain.data.tokenizer import Vocabulary
+from pretrain.config.experiment import ObjectiveConfig
+from pretrain.data.store.corpus import Corpus
 from pretrain.errors import UserError
 from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.models.packed import PackedModel
 from pretrain.objectives.cross_entropy import summed_cross_entropy
 from pretrain.objectives.masking import Masker, masking_at, scheduled_rate
-from pretrain.objectives.texts import Text, Texts, WindowTexts, wrap
+from pretrain.objectives.texts.windows import Text, Texts, WindowTexts, wrap
 from pretrain.storage.cache import Cache
+from pretrain.tokenization.tokenizer import Vocabulary
 
 Prediction = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 """A row of logits per label; with the labels, if they are only known in the forward pass."""
@@ -59,17 +59,17 @@ class Objective:
         if self.needs_mask_token:
             self._require_mask_token()
 
-    def corrupt(self, text: Text, draws: np.random.Generator) -> Example:
+    def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
         """Use no randomness but `draws`, and do not change `text`."""
         raise NotImplementedError
 
     def summed_loss(self, term: str, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return summed_cross_entropy(logits, labels)
 
-    def mask(self, text: Text, draws: np.random.Generator) -> tuple[np.ndarray, Targets[np.ndarray]]:
+    def mask(self, text: Text, rng: np.random.Generator) -> tuple[np.ndarray, Targets[np.ndarray]]:
         """The ids with the experiment's masking applied, and what was hidden."""
         self._require_mask_token()
-        return text.stored_mask or self.masker(text, draws)
+        return text.stored_mask or self.masker(text, rng)
 
     @property
     def weights(self) -> Sequence[float]:

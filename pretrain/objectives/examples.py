@@ -5,12 +5,12 @@ from typing import Protocol
 
 import numpy as np
 
-from pretrain.data.order import derive_seed
+from pretrain.data.stream.order import derive_seed
 from pretrain.errors import UserError
 from pretrain.models.batch import Example
 from pretrain.objectives.base import Objective
 from pretrain.objectives.masking import masking_at
-from pretrain.objectives.texts import Texts
+from pretrain.objectives.texts.windows import Texts
 
 
 class Examples(Protocol):
@@ -45,8 +45,8 @@ class CorruptedTexts:
 
     def build(self, index: int, epoch: int) -> Example:
         epoch = 0 if self._is_static else epoch
-        draws = np.random.default_rng(derive_seed("mask", self._seed, index, epoch))
-        return self._objective.corrupt(self._texts.get(index, epoch), draws)
+        rng = np.random.default_rng(derive_seed("mask", self._seed, index, epoch))
+        return self._objective.corrupt(self._texts.get(index, epoch), rng)
 
     def _check(self, example: Example) -> None:
         """A user's objective whose names do not match would train on nothing, in silence."""

@@ -6,11 +6,11 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from pretrain.config import ObjectiveConfig
-from pretrain.data.tokenizer import Vocabulary
+from pretrain.config.experiment import ObjectiveConfig
 from pretrain.models.batch import Targets
-from pretrain.objectives.texts import Text
+from pretrain.objectives.texts.windows import Text
 from pretrain.objectives.words import WordFinder
+from pretrain.tokenization.tokenizer import Vocabulary
 
 scheduled_rate: ContextVar[float | None] = ContextVar("scheduled_rate", default=None)
 """The rate of the step, or of the held-out text, that this thread is building."""
@@ -33,11 +33,11 @@ class Masker:
         chances = (1 - config.span_prob) ** np.arange(config.longest_span)
         self._span_chances = chances / chances.sum()
 
-    def __call__(self, text: Text, draws: np.random.Generator) -> tuple[np.ndarray, Targets[np.ndarray]]:
+    def __call__(self, text: Text, rng: np.random.Generator) -> tuple[np.ndarray, Targets[np.ndarray]]:
         """The corrupted ids, and the original ones where they are to be predicted."""
         config = self._config
-        positions, groups = self.choose(text, draws)
-        rolls, picks = draws.random((2, len(positions)))
+        positions, groups = self.choose(text, rng)
+        rolls, picks = rng.random((2, len(positions)))
         if self._unit == "span":
             rolls = rolls[groups.searchsorted(groups)]  # one for each span
         labels = text.ids[positions]
@@ -47,19 +47,19 @@ class Masker:
         corrupted[positions] = np.where(rolls < config.mask_share, self._vocabulary.mask_id or 0, shown)
         return corrupted, Targets(positions, labels)
 
-    def choose(self, text: Text, draws: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def choose(self, text: Text, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Positions that ascend, and the number of the word or span that each belongs to."""
         rate = self._config.mask_rate if (scheduled := scheduled_rate.get()) is None else scheduled
         budget = min(max(1, round(rate * len(text.ids))), self._config.max_predictions or len(text.ids)) if rate else 0
         candidates = np.flatnonzero(~self._vocabulary.is_special[text.ids])
         if self._unit == "token":
-            positions = np.sort(candidates[draws.random(len(candidates)).argsort()[:budget]])
+            positions = np.sort(candidates[rng.random(len(candidates)).argsort()[:budget]])
             return positions, positions
-        starts = self._group_starts(text, draws)[candidates] | (np.diff(candidates, prepend=-2) > 1)
+        starts = self._group_starts(text, rng)[candidates] | (np.diff(candidates, prepend=-2) > 1)
         groups = starts.cumsum() - 1
         sizes = np.bincount(groups)
         taken = np.zeros(len(sizes), np.int64)
-        for group in draws.permutation(len(sizes)).tolist():
+        for group in rng.permutation(len(sizes)).tolist():
             # A word that would overshoot is passed over. Spans would all come out short that way, so the last is cut.
             taken[group] = sizes[group] if sizes[group] <= budget else budget * (self._unit == "span")
             if not (budget := budget - taken[group]):
@@ -67,8 +67,8 @@ class Masker:
         is_chosen = np.arange(len(groups)) - groups.searchsorted(groups) < taken[groups]
         return candidates[is_chosen], groups[is_chosen]
 
-    def _group_starts(self, text: Text, draws: np.random.Generator) -> np.ndarray:
+    def _group_starts(self, text: Text, rng: np.random.Generator) -> np.ndarray:
         if self._find_words:
             return self._find_words(text.ids) if text.word_starts is None else text.word_starts
-        edges = 1 + (1 + draws.choice(len(self._span_chances), len(text.ids), p=self._span_chances)).cumsum()
+        edges = 1 + (1 + rng.choice(len(self._span_chances), len(text.ids), p=self._span_chances)).cumsum()
         return np.isin(np.arange(len(text.ids)), edges)

@@ -8,7 +8,7 @@ from pretrain.objectives.base import Objective
 from pretrain.objectives.cross_entropy import count_hits
 
 
-class Scorer(torch.nn.Module):
+class ModelWithLoss(torch.nn.Module):
     def __init__(self, model: PackedModel, objective: Objective) -> None:
         super().__init__()
         self.model = model

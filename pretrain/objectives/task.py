@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from pretrain.data.labels import number_classes
+from pretrain.data.store.labels import number_classes
 from pretrain.models.batch import Example
 from pretrain.objectives.base import Objective
 

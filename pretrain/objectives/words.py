@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from pretrain.data.tokenizer import Vocabulary
 from pretrain.errors import UserError
 from pretrain.storage.shipped import optional_library
+from pretrain.tokenization.tokenizer import Vocabulary
 
 _HALF_LETTERS = 100
 """A byte-level vocabulary has at least 128 pieces that are no whole letter."""

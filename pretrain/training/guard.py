@@ -3,7 +3,7 @@
 import logging
 import math
 
-from pretrain.config import GuardConfig
+from pretrain.config.experiment import GuardConfig
 from pretrain.engine.engine import StepResult
 from pretrain.errors import RunFailed
 
@@ -14,7 +14,7 @@ _GO_ON = " The same output goes on from its newest checkpoint; remove that one t
 log = logging.getLogger(__name__)
 
 
-class Guard:
+class DivergenceGuard:
     def __init__(self, config: GuardConfig, precision: str) -> None:
         self._config, self._precision = config, precision
         self.rollbacks = 0

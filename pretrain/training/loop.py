@@ -9,23 +9,23 @@ from typing import Any
 
 import torch
 
+from pretrain.build.batches import StepBatch, StepBatches, building_together
+from pretrain.build.intervals import Intervals
 from pretrain.checkpoints.format import Checkpoint, RunState
-from pretrain.checkpoints.history import History
-from pretrain.checkpoints.saving import Saver
-from pretrain.config import Experiment
-from pretrain.data.order import derive_seed
+from pretrain.checkpoints.history import CheckpointHistory
+from pretrain.checkpoints.saving import CheckpointWriter
+from pretrain.config.durations import Progress
+from pretrain.config.experiment import Experiment
+from pretrain.data.stream.order import derive_seed
 from pretrain.distributed import Ranks
 from pretrain.distributed.timeouts import hang_seconds
 from pretrain.distributed.watchdog import is_launched
-from pretrain.durations import Progress
 from pretrain.engine.engine import Engine
-from pretrain.engine.wrapper import Wrapper
+from pretrain.engine.model_transform import ModelTransform
 from pretrain.errors import DataFailed
-from pretrain.training.batches import StepBatch, StepBatches, building_together
-from pretrain.training.guard import Guard
+from pretrain.training.guard import DivergenceGuard
 from pretrain.training.reporting import Reporter
 from pretrain.training.stopping import StopRequests
-from pretrain.training.timetable import Timetable
 from pretrain.training.timing import Timing
 
 log = logging.getLogger(__name__)
@@ -37,17 +37,17 @@ class Loop:
     identity: dict[str, Any]
     ranks: Ranks
     engine: Engine
-    wrapper: Wrapper
+    wrapper: ModelTransform
     schedule: Callable[[Progress], float]
-    timetable: Timetable
+    intervals: Intervals
     batches: StepBatches
     evaluate: Callable[[], dict[str, float]] | None
     evaluates_first: bool
-    guard: Guard
+    guard: DivergenceGuard
     reporter: Reporter
     timing: Timing
-    history: History
-    saver: Saver
+    history: CheckpointHistory
+    saver: CheckpointWriter
     stop_requests: StopRequests
     progress: Progress = field(default_factory=Progress)
     saved_step: int | None = None
@@ -100,10 +100,10 @@ class Loop:
         )
 
     def _take_steps(self) -> str | None:
-        if self.timetable.length.is_over(self.progress) and self.eval_loss is None:
+        if self.intervals.length.is_over(self.progress) and self.eval_loss is None:
             self._end_step(self.progress, is_last=True)  # the last start ended before its final evaluation
         patience = hang_seconds(self.experiment.hang_timeout) if is_launched(self.ranks) else math.inf
-        while not self.timetable.length.is_over(self.progress):
+        while not self.intervals.length.is_over(self.progress):
             with self.timing.of("data"):
                 own_counts, is_ready = self.batches.label_counts(self.progress)
             request = self.stop_requests.reason or ("a callback" if self.reporter.is_stop_wanted() else None)
@@ -123,9 +123,9 @@ class Loop:
         return None
 
     def _step(self, batch: StepBatch, counts: list[float]) -> None:
-        before, after, timetable = batch.before, batch.after, self.timetable
-        is_last = timetable.length.is_over(after)
-        is_logged = is_last or timetable.log.recurs_between(before, after)
+        before, after, intervals = batch.before, batch.after, self.intervals
+        is_last = intervals.length.is_over(after)
+        is_logged = is_last or intervals.log.recurs_between(before, after)
         lr = self.schedule(before)
         self.wrapper.before_step(after.steps, self.engine.state)
         # Dropout follows from the seed and the step, so a checkpoint needs no generator's state.
@@ -141,14 +141,14 @@ class Loop:
         self._end_step(before, is_last)
 
     def _end_step(self, before: Progress, is_last: bool) -> None:
-        after, timetable, loss = self.progress, self.timetable, None
-        self.eval_loss, self._is_permanent = None, timetable.save_for_good.recurs_between(before, after)
-        if self.evaluate and (is_last or timetable.evaluate.recurs_between(before, after)):
+        after, intervals, loss = self.progress, self.intervals, None
+        self.eval_loss, self._is_permanent = None, intervals.save_for_good.recurs_between(before, after)
+        if self.evaluate and (is_last or intervals.evaluate.recurs_between(before, after)):
             loss = self.reporter.evaluation(after, self.evaluate())
         is_best = self._is_best(loss) and self.experiment.checkpoint.keep_best
         if is_last:
             self.guard.check_ending(after.steps, self.engine.updates, loss)
-        is_due = timetable.save.recurs_between(before, after) and not self.guard.is_failing
+        is_due = intervals.save.recurs_between(before, after) and not self.guard.is_failing
         if is_best or is_due or self._is_permanent:
             self._save()
 
@@ -179,7 +179,7 @@ class Loop:
             self.reporter.checkpoint(location)
 
     def _is_save_due_by_time(self) -> bool:
-        every = self.timetable.save
+        every = self.intervals.save
         return every.unit == "seconds" and 0 < every.amount <= time.monotonic() - self._saved_at
 
     def _roll_back(self, skip_to: int) -> None:

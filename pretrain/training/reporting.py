@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
-from pretrain.data.mixing import Mixture, Order
-from pretrain.durations import Duration, Progress
+from pretrain.config.durations import Duration, Progress
+from pretrain.data.stream.mixing import Mixture, Order
 from pretrain.engine.engine import StepResult
+from pretrain.metrics.console import Console
+from pretrain.metrics.files import MetricsFiles
 from pretrain.training.callbacks import Callback
-from pretrain.training.console import Console
-from pretrain.training.metrics import MetricsFiles
 
 _PACE_STEPS = 50
 

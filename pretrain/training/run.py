@@ -9,30 +9,31 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from pretrain import distributed
+from pretrain.build.export import model_files, save_generation_files
+from pretrain.build.setup import Setup
 from pretrain.checkpoints.format import RunState
-from pretrain.checkpoints.saving import Saver
-from pretrain.config import Experiment
+from pretrain.checkpoints.saving import CheckpointWriter
+from pretrain.config.experiment import Experiment
+from pretrain.config.parsing import checked_copy
+from pretrain.config.validation import validate
 from pretrain.distributed.gpus import warn_of_idle_gpus
 from pretrain.distributed.timeouts import hang_seconds
 from pretrain.distributed.watchdog import watched
-from pretrain.engine.memory import explained_exhaustion, keep_freed_memory
+from pretrain.engine.memory.estimates import explained_exhaustion, keep_freed_memory
 from pretrain.errors import PretrainError, UserError, brief
-from pretrain.experiment_files import checked_copy
+from pretrain.metrics.console import Console
+from pretrain.metrics.trackers import Trackers, require_libraries
 from pretrain.models.exporting import write_model
+from pretrain.runs.folder import RunFolder
+from pretrain.runs.remote_folder import RemoteRunFolder
+from pretrain.runs.settings import record_settings
+from pretrain.runs.starts import gather_hardware, record_start
 from pretrain.storage.atomic import atomic
 from pretrain.storage.cache import Cache
 from pretrain.storage.remote import is_url
 from pretrain.training.assembly import assemble
 from pretrain.training.callbacks import Callback, Result
-from pretrain.training.console import Console
 from pretrain.training.loop import Loop
-from pretrain.training.record import model_files, record_settings, save_generation_files
-from pretrain.training.remote_run_folder import RemoteRunFolder
-from pretrain.training.run_folder import RunFolder
-from pretrain.training.setting_up import Setup
-from pretrain.training.starts import gather_hardware, record_start
-from pretrain.training.trackers import Trackers, require_libraries
-from pretrain.training.validation import validate
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def _train(
     setup: Setup, console: Console, callbacks: Sequence[Callback], started: float, resources: ExitStack
 ) -> Result:
     folder, finished = setup.folder, setup.finished
-    if finished and setup.timetable.length.is_over(finished.progress):
+    if finished and setup.intervals.length.is_over(finished.progress):
         log.info(
             "This run has finished, at step %d. Its model is in %s/model", finished.progress.steps, folder.location
         )
@@ -83,11 +84,11 @@ def _train(
             f"output: {folder.location} holds a finished run, but no checkpoint to go on from.",
             f"Choose another output, with model.name: {folder.location}/model.",
         )
-    setup.ranks.pulse.is_watched = True  # the long, uneven work is done, and the devices are about to communicate
+    setup.ranks.heartbeat.is_watched = True  # the long, uneven work is done, and the devices are about to communicate
     extras = model_files(setup.inputs, setup.model.stock, setup.untrained)
-    saver = Saver(folder.history, setup.experiment.checkpoint, extras, setup.ranks)
+    saver = CheckpointWriter(folder.history, setup.experiment.checkpoint, extras, setup.ranks)
     trackers, hardware = resources.enter_context(Trackers(setup.experiment.tracking)), gather_hardware(setup.ranks)
-    callbacks = [trackers, *callbacks]
+    callbacks = [trackers, *callbacks]  # type: ignore[list-item]
     loop = assemble(setup, resources.enter_context(closing(saver)), console, callbacks, started, resources)
     _restore(setup, loop)
     with loop.stop_requests.listening():
@@ -106,7 +107,7 @@ def _train(
             log.info("Stopped at step %d by %s. The same command goes on from there.", loop.progress.steps, reason)
         else:
             _export(setup, loop)
-        setup.ranks.pulse.is_watched = False
+        setup.ranks.heartbeat.is_watched = False
         with setup.ranks.together():  # a launcher may end all ranks when the first one exits
             trackers.close("stopped" if reason else "finished")
             folder.release()
@@ -122,15 +123,15 @@ def _restore(setup: Setup, loop: Loop) -> None:
         return
     loop.restore(checkpoint)
     if purpose == "resume":
-        loop.saved_step, length = loop.progress.steps, setup.timetable.length
+        loop.saved_step, length = loop.progress.steps, setup.intervals.length
         if length.unit != "tokens" and length.elapsed(loop.progress) > length.amount:
             raise UserError(
                 f"This run is at step {loop.progress.steps}, which is beyond a length of {length}.",
                 f"To end it where it is, set steps: {loop.progress.steps}.",
             )
-    elif setup.timetable.length.is_over(loop.progress):
+    elif setup.intervals.length.is_over(loop.progress):
         raise UserError(
-            f"start.checkpoint is at step {loop.progress.steps}, so a run of {setup.timetable.length} is over.",
+            f"start.checkpoint is at step {loop.progress.steps}, so a run of {setup.intervals.length} is over.",
             "A branch's length counts from the start of the first run: raise it.",
         )
     else:
@@ -143,7 +144,7 @@ def _restore(setup: Setup, loop: Loop) -> None:
 
 def _export(setup: Setup, loop: Loop) -> None:
     weights, inputs, folder = loop.engine.state.gather_weights(), setup.inputs, setup.folder
-    setup.ranks.pulse.is_watched = False  # an upload may take long
+    setup.ranks.heartbeat.is_watched = False  # an upload may take long
     with setup.ranks.together():
         if setup.ranks.is_main:
             folder.check_owner()

@@ -2,22 +2,22 @@
 
 import torch
 
+from pretrain.build.batches import BatchSplitter
+from pretrain.build.setup import Setup
 from pretrain.distributed import Ranks
 from pretrain.errors import redact
-from pretrain.training.batches import Division
-from pretrain.training.findings import source_rows
-from pretrain.training.setting_up import Setup
+from pretrain.preparation.description import source_rows
 
 
-def summarise(setup: Setup, division: Division, expected_steps: int) -> str:
+def summarise(setup: Setup, splitter: BatchSplitter, expected_steps: int) -> str:
     experiment, inputs, data, model = setup.experiment, setup.inputs, setup.data, setup.model
     batch, optimizer = experiment.batch, experiment.optimizer
     parameters = sum(parameter.numel() for parameter in model.parameters())
     size = f"{batch.sequences:,} sequences" if batch.sequences else f"{batch.tokens:,} tokens"
     micro = (
-        f"{division.accumulation} micro-batches a rank"
-        if division.accumulation
-        else f"micro-batches of up to {division.micro_tokens:,} tokens"
+        f"{splitter.accumulation} micro-batches a rank"
+        if splitter.accumulation
+        else f"micro-batches of up to {splitter.micro_tokens:,} tokens"
     )
     path = f"packed, {model.kernel} attention" if model.is_packed else "padded: this family cannot be packed"
     records = "examples" if all(source.corpus.is_ready_made for source in data.sources) else "documents"
@@ -36,7 +36,7 @@ def summarise(setup: Setup, division: Division, expected_steps: int) -> str:
         "Batch": f"{size} a step, {micro}",
         "Steps": f"{'' if experiment.steps else 'about '}{expected_steps:,}; {optimizer.name} at {optimizer.lr:g}, "
         f"schedule {experiment.schedule.name}",
-        "Engine": f"{setup.settings.describe()}; {_hardware(division.ranks)}",
+        "Engine": f"{setup.settings.describe()}; {_hardware(splitter.ranks)}",
         "Output": str(experiment.output),
     }
     return "\n".join(f"{name:<10} {text}" for name, text in rows.items())

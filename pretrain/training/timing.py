@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from pretrain.runs.files import PROFILE
 from pretrain.storage.atomic import atomic
-from pretrain.training.run_files import PROFILE
 
 _PHASES = ("data", "forward", "backward", "optimizer", "checkpoint")
 _WARM_STEPS = 5

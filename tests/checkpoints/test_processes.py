@@ -22,7 +22,7 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(workspace, ran
     settings = {"model__overrides": SHAPE, "steps": 5 * kills + 10, "eval_every": 7, "checkpoint__every": 2}
     settings["deepspeed"] = engine_json(stage, gradient_accumulation_steps=2)
     assert Job(workspace.folder, workspace.flags("calm", **settings), ranks).statuses() == [0] * ranks
-    output, draws, torn_saves = workspace.folder / "killed", random.Random(0), 0
+    output, rng, torn_saves = workspace.folder / "killed", random.Random(0), 0
 
     def drafts():
         return set((output / "checkpoints").glob(".step-*.partial"))
@@ -30,13 +30,13 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(workspace, ran
     for kill in range(kills):
         old_drafts, job = drafts(), Job(workspace.folder, workspace.flags("killed", **settings), ranks)
         if kill % 4 == 0:
-            time.sleep(draws.uniform(0, 0.3))  # while it starts or resumes
+            time.sleep(rng.uniform(0, 0.3))  # while it starts or resumes
         else:
             job.wait_for(lambda kill=kill: steps_logged(output) > 5 * kill)
             if kill % 2:
                 job.wait_for(lambda old=old_drafts: drafts() - old)
             else:
-                time.sleep(draws.uniform(0, 0.02))
+                time.sleep(rng.uniform(0, 0.02))
         assert job.kill()[0] == -signal.SIGKILL, job.output
         torn_saves += bool(drafts() - old_drafts)
     last = Job(workspace.folder, workspace.flags("killed", **settings), ranks)

@@ -8,7 +8,7 @@ import torch
 import pretrain
 from pretrain import RunFailed, UserError
 from pretrain.checkpoints.format import Checkpoint, manifest_for
-from pretrain.data.order import Stream
+from pretrain.data.stream.order import Stream
 from pretrain.storage.cache import digest
 from tests.support.faults import spoiled
 from tests.support.workspace import PIECES, SHAPE, StopAfter, engine_json, make_documents, snapshot, write_jsonl

@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import pretrain
-from pretrain.checkpoints.history import History
-from pretrain.data import sharding, tokenizing
+from pretrain.checkpoints.history import CheckpointHistory
+from pretrain.data.store import sharding, tokenizing
 from pretrain.distributed import ALONE
 from pretrain.storage import locks
 from tests.support import faults
@@ -56,7 +56,7 @@ def succeed(job):
 
 def whole_steps(run):
     """Opening a checkpoint checks each file against its checksum."""
-    history = History(run)
+    history = CheckpointHistory(run)
     return [history.open(step, ALONE).state.progress.steps for step in history.steps()]
 
 

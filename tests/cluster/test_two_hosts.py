@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from pretrain.experiment_files import dump_experiment
+from pretrain.config.parsing import dump_experiment
 from tests.support.hosts import TwoHosts, require
 from tests.support.processes import steps_logged, wait_until
 from tests.support.workspace import ROOT, engine_json

@@ -9,9 +9,9 @@ import yaml
 
 import pretrain
 from pretrain import UserError
+from pretrain.config.validation import validate
 from pretrain.main import main
 from pretrain.storage.shipped import shipped
-from pretrain.training.validation import validate
 from tests.support.processes import BIN, deepspeed, run
 from tests.support.workspace import ROOT
 

@@ -10,7 +10,7 @@ from pretrain.compress.compressor import Compressor
 from pretrain.compress.layout import Group
 from pretrain.compress.ranking import weakest
 from pretrain.compress.schedule import MaskSchedule
-from pretrain.config import CompressConfig
+from pretrain.config.experiment import CompressConfig
 from pretrain.distributed import Ranks
 from pretrain.models.exporting import write_model
 

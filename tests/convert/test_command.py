@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from pretrain.convert import pretrained
+from pretrain.conversion import pretrained
 from pretrain.main import main
 from tests.convert.producers import UNTOLD, assert_same_model, assert_same_weights, load, small_bert, write_vocabulary
 from tests.support.processes import run

@@ -33,13 +33,13 @@ def read(path, content):
 
 @pytest.mark.parametrize("name", FILES)
 @seeded
-@given(draws=strategies.randoms(use_true_random=True))
-def test_a_mutated_file_is_read_or_refused(module_workspace, name, draws):
+@given(rng=strategies.randoms(use_true_random=True))
+def test_a_mutated_file_is_read_or_refused(module_workspace, name, rng):
     content = bytearray(FILES[name])
-    for _ in range(draws.randint(1, 3)):
-        at, size = draws.randrange(len(content)), draws.choice([1, 1, 1, 4])
-        noise = draws.choice([draws.randbytes(size), b"\xff" * size, bytes(size), bytes([content[at] ^ 1]) * size])
-        content[at : at + draws.choice([size, size, size, 0, 2 * size])] = noise
+    for _ in range(rng.randint(1, 3)):
+        at, size = rng.randrange(len(content)), rng.choice([1, 1, 1, 4])
+        noise = rng.choice([rng.randbytes(size), b"\xff" * size, bytes(size), bytes([content[at] ^ 1]) * size])
+        content[at : at + rng.choice([size, size, size, 0, 2 * size])] = noise
     path = module_workspace.folder / name
     try:
         read(path, bytes(content))

@@ -10,7 +10,7 @@ import pytest
 
 import pretrain
 from pretrain import UserError
-from pretrain.training.inputs import Inputs
+from pretrain.build.inputs import Inputs
 from tests.support.corpora import EXAMPLE_FILES, documents_of, make_pairs, records, write_file
 from tests.support.reference import train_plainly
 from tests.support.workspace import PIECES

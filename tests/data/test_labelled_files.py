@@ -5,12 +5,12 @@ import json
 import pytest
 
 from pretrain import UserError
-from pretrain.config import DataConfig
-from pretrain.data.labels import number_classes
+from pretrain.config.experiment import DataConfig
 from pretrain.data.readers import read_passages
 from pretrain.data.readers.base import WORD_BREAK, Reading, ReadOptions
+from pretrain.data.store.labels import number_classes
+from pretrain.finetuning.task_detection import find_task
 from pretrain.objectives import OBJECTIVES
-from pretrain.tools.finetune.task import find_task
 
 # A quotation that opens a cell and is never closed, and one that a cell goes on after.
 A, B, C, D = '" It was late , he said', "It was, late.", '"No" is what she said', 'He said no . "'

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings, strategies
 
 from pretrain import UserError
-from pretrain.data.mixing import Mixture
-from pretrain.data.order import Stream
+from pretrain.data.stream.mixing import Mixture
+from pretrain.data.stream.order import Stream
 from tests.support.processes import Job
 from tests.support.reference import train_plainly
 from tests.support.workspace import StopAfter, write_jsonl

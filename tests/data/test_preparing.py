@@ -14,14 +14,14 @@ from filelock import FileLock
 
 import pretrain
 from pretrain import UserError
-from pretrain.data import sharding, tokenizing
-from pretrain.data.order import Stream
+from pretrain.build.inputs import Inputs
 from pretrain.data.readers import base, plain_text
-from pretrain.data.store import Shard
-from pretrain.data.tokenizing import TextEncoder
+from pretrain.data.store import sharding, tokenizing
+from pretrain.data.store.shard import Shard
+from pretrain.data.store.tokenizing import TextEncoder
+from pretrain.data.stream.order import Stream
 from pretrain.main import main
 from pretrain.storage import cache
-from pretrain.training.inputs import Inputs
 from tests.support.corpora import EXAMPLE_FILES, TEXT_FILES, documents_of, make_pairs, write_file
 from tests.support.processes import Job
 from tests.support.workspace import PIECES, make_documents, write_jsonl

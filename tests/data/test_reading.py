@@ -10,10 +10,10 @@ import tokenizers
 
 import pretrain
 from pretrain import UserError
+from pretrain.data.file_patterns import find_files
 from pretrain.data.readers import base, plain_text, read_passages
 from pretrain.data.readers.base import Reading, ReadOptions
-from pretrain.data.sentences import split_sentences
-from pretrain.data.sources import find_files
+from pretrain.data.store.sentences import split_sentences
 from tests.support.corpora import documents
 from tests.support.workspace import write_jsonl
 

@@ -7,13 +7,13 @@ import transformers
 
 import pretrain
 from pretrain import UserError
-from pretrain.data import sharding, tokenizing
-from pretrain.data.corpus import Corpus
-from pretrain.data.holdout import hold_out
-from pretrain.data.order import Permutation, Stream
-from pretrain.data.store import TOKENS, Shard, ShardWriter
-from pretrain.data.tokenizer import load_tokenizer
-from pretrain.training.inputs import Inputs
+from pretrain.build.inputs import Inputs
+from pretrain.data.store import sharding, tokenizing
+from pretrain.data.store.corpus import Corpus
+from pretrain.data.store.shard import TOKENS, Shard, ShardWriter
+from pretrain.data.stream.order import Permutation, Stream
+from pretrain.data.stream.validation_split import hold_out
+from pretrain.tokenization.tokenizer import load_tokenizer
 from tests.support.corpora import documents_of, numbered_corpus
 from tests.support.processes import Job
 from tests.support.workspace import PIECES, SPECIAL, write_jsonl
@@ -115,9 +115,9 @@ def test_a_shard_holds_named_columns(tmp_path):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_holding_out_divides_the_tokens_exactly(tmp_path, seed):
-    draws = random.Random(seed)
-    lengths = [draws.choice([1, 5, 40, 3000]) for _ in range(draws.choice([1, 2, 50]))]
-    corpus = numbered_corpus(tmp_path, lengths, shards=draws.randint(1, len(lengths)))
+    rng = random.Random(seed)
+    lengths = [rng.choice([1, 5, 40, 3000]) for _ in range(rng.choice([1, 2, 50]))]
+    corpus = numbered_corpus(tmp_path, lengths, shards=rng.randint(1, len(lengths)))
     train, held = map(documents_of, hold_out(corpus, 0.05))
     assert sorted(token for document in train + held for token in document) == [
         t for d in documents_of(corpus) for t in d

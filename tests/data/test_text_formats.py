@@ -11,8 +11,8 @@ import pytest
 
 import pretrain
 from pretrain import UserError
+from pretrain.data.file_patterns import absolute, find_files
 from pretrain.data.readers import base, json_document
-from pretrain.data.sources import absolute, find_files
 from pretrain.storage import compression
 from tests.support.corpora import TEXT_FILES, documents, table_text, write_file
 

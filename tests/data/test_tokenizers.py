@@ -9,10 +9,10 @@ import transformers
 
 import pretrain
 from pretrain import UserError
-from pretrain.data.store import TARGET
-from pretrain.data.tokenizer import Vocabulary, corpus_encoder, load_tokenizer
+from pretrain.build.inputs import Inputs
+from pretrain.data.store.shard import TARGET
 from pretrain.main import main
-from pretrain.training.inputs import Inputs
+from pretrain.tokenization.tokenizer import Vocabulary, corpus_encoder, load_tokenizer
 from tests.support.corpora import documents_of, write_file
 from tests.support.workspace import PIECES, SPECIAL, StopAfter, write_jsonl
 

@@ -9,18 +9,18 @@ import torch
 from torch.nn import functional
 
 from pretrain import distributed
-from pretrain.config import ObjectiveConfig
-from pretrain.engine.activations import activations_ceiling, measure_activations, peak_of_passes
+from pretrain.build.packing import pack_with_kernel
+from pretrain.build.setup import Setup
+from pretrain.config.experiment import ObjectiveConfig
+from pretrain.engine.memory.activations import activations_ceiling, measure_activations, peak_of_passes
 from pretrain.main import main
 from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.models.building import ModelSource, build_model
 from pretrain.models.exporting import EXTRA
 from pretrain.objectives import OBJECTIVES
-from pretrain.objectives.mlm import MaskedLM
-from pretrain.objectives.scoring import Scorer
-from pretrain.training.packing import pack_with_kernel
-from pretrain.training.run_folder import RunFolder
-from pretrain.training.setting_up import Setup
+from pretrain.objectives.builtin.mlm import MaskedLM
+from pretrain.objectives.scoring import ModelWithLoss
+from pretrain.runs.folder import RunFolder
 from tests.support.objectives import settings_for
 from tests.support.scorers import VOCABULARY
 from tests.support.workspace import NO_DROPOUT, engine_json
@@ -33,7 +33,7 @@ def saved_for_backward(preset, name, rows, length):
     with torch.device("meta"):
         stock = build_model(objective.model_class(config), config, 0)
         setattr(stock, EXTRA, torch.nn.ModuleDict(objective.extra_modules(stock, None)))
-    scorer = Scorer(pack_with_kernel(stock.bfloat16(), objective, "flash", torch.device("cuda")), objective)
+    scorer = ModelWithLoss(pack_with_kernel(stock.bfloat16(), objective, "flash", torch.device("cuda")), objective)
     masked, every = (Targets(np.arange(count), np.arange(count)) for count in (round(0.15 * length), length))
     example = Example(np.arange(length), {"mlm": masked, "draws": masked, "rtd": every})
     storages = set()
@@ -67,7 +67,7 @@ def set_up(workspace, objective, preset=None, **more):
     settings["model__overrides"] |= more.pop("overrides", {})
     experiment = workspace.experiment(**settings | more)
     setup = Setup(experiment, distributed.join("cpu"), RunFolder(workspace.folder / "unused"))
-    return setup, Scorer(setup.model, setup.inputs.objective)
+    return setup, ModelWithLoss(setup.model, setup.inputs.objective)
 
 
 def really_allocated(scorer, batch, settings):
@@ -140,7 +140,7 @@ def test_no_real_example_outweighs_the_largest_and_the_ceiling_is_far_above(modu
 
 
 def test_a_loss_that_cannot_run_without_values_still_trains(workspace, monkeypatch, capsys):
-    monkeypatch.setattr("pretrain.engine.memory.OBJECTIVES", {})
+    monkeypatch.setattr("pretrain.engine.memory.estimates.OBJECTIVES", {})
     monkeypatch.setattr(MaskedLM, "summed_loss", lambda _, term, logits, labels: logits[:, labels.unique()].sum())
     assert workspace.train(steps=1).finished
     assert "cannot be measured" in capsys.readouterr().out

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from pretrain import RunFailed, distributed
+from pretrain.build.inputs import Inputs
 from pretrain.engine.engine import Engine
 from pretrain.engine.settings import EngineSettings
 from pretrain.models.batch import PackedBatch
 from pretrain.models.building import build_model
 from pretrain.models.packed import PackedModel
-from pretrain.objectives.scoring import Scorer
-from pretrain.training.inputs import Inputs
+from pretrain.objectives.scoring import ModelWithLoss
 from tests.support.faults import spoiled
 from tests.support.reference import train_plainly
 from tests.support.workspace import NO_DROPOUT, SHAPE, StopAfter, engine_json
@@ -44,7 +44,7 @@ def update_from(workspace, deepspeed, copies):
     inputs = Inputs(experiment, "bert-tiny")
     model = PackedModel(build_model(inputs.model_class, inputs.config, 0), inputs.vocabulary, "sdpa")
     batch = PackedBatch.of([inputs.read_data().train_examples.build(0, 0)], ["mlm"])
-    with closing(Engine(Scorer(model, inputs.objective), settings, experiment.optimizer, ranks)) as engine:
+    with closing(Engine(ModelWithLoss(model, inputs.objective), settings, experiment.optimizer, ranks)) as engine:
         before = engine.state.gather_weights()
         engine.step([batch] * copies, [copies * len(batch.targets["mlm"].labels)], 1.0, False)
         return torch.cat([(after - before[name]).flatten() for name, after in engine.state.gather_weights().items()])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pretrain
-from pretrain.engine import release
+from pretrain.engine.memory import release
 from pretrain.main import main
 from tests.support.objectives import settings_for
 from tests.support.workspace import NO_DROPOUT, SHAPE, engine_json

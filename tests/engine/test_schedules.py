@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from pretrain import Experiment, UserError
-from pretrain.durations import Duration, Progress
+from pretrain.config.durations import Duration, Progress
 from pretrain.engine.schedules import Schedule
 
 PEAK, TOTAL, WARMUP = 1e-3, 50, 10

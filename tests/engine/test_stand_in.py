@@ -7,13 +7,13 @@ import torch
 from torch.nn import functional
 
 from pretrain import distributed
+from pretrain.build.setup import Setup
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.models.batch import PackedBatch
-from pretrain.models.linear import PaddedLinear
+from pretrain.models.optimized.linear import PaddedLinear
 from pretrain.objectives import OBJECTIVES
-from pretrain.objectives.mlm import MaskedLM
-from pretrain.training.run_folder import RunFolder
-from pretrain.training.setting_up import Setup
+from pretrain.objectives.builtin.mlm import MaskedLM
+from pretrain.runs.folder import RunFolder
 from tests.support.objectives import settings_for
 from tests.support.stand_in import MixedDevices, StandIn, engine_on_stand_in
 from tests.support.workspace import NO_DROPOUT, PIECES, engine_json

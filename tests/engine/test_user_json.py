@@ -8,10 +8,10 @@ import torch
 
 import pretrain
 from pretrain import UserError, distributed
-from pretrain.engine.backend import load_deepspeed
+from pretrain.engine.deepspeed_import import load_deepspeed
 from pretrain.engine.hardware import fastest_dtype
 from pretrain.engine.loss_scale import LossScale
-from pretrain.engine.partitions import find_slabs
+from pretrain.engine.partitions import find_partitions
 from pretrain.engine.settings import EngineSettings
 from pretrain.storage.shipped import shipped
 from tests.support.workspace import engine_json
@@ -183,8 +183,8 @@ def test_an_empty_json_file_is_refused(workspace):
 
 def test_a_wrong_map_of_the_slices_is_noticed_before_the_first_step(workspace, monkeypatch):
     def shifted(*arguments):
-        return [replace(s, pieces=[replace(p, offset=0) for p in s.pieces]) for s in find_slabs(*arguments)]
+        return [replace(s, pieces=[replace(p, offset=0) for p in s.pieces]) for s in find_partitions(*arguments)]
 
-    monkeypatch.setattr("pretrain.engine.engine.find_slabs", shifted)
+    monkeypatch.setattr("pretrain.engine.engine.find_partitions", shifted)
     with pytest.raises(UserError, match="does not hold this rank's weights"):
         workspace.train(deepspeed=engine_json(2))

@@ -3,10 +3,10 @@ import torch
 import transformers
 
 from pretrain import UserError
-from pretrain.data.growing import grow
 from pretrain.models.adapting import deep_init
 from pretrain.models.building import ModelSource
 from pretrain.models.presets import PRESETS
+from pretrain.tokenization.added_words import grow
 from tests.support.objectives import small
 from tests.support.workspace import PIECES, SHAPE, StopAfter, write_jsonl
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from pretrain import UserError
-from pretrain.models.attention import KERNELS, Options, plain
+from pretrain.models.attention.kernels import KERNELS, Options, plain
+from pretrain.models.attention.selection import choose_kernel, find_fault
 from pretrain.models.batch import Boundaries
-from pretrain.models.dropout import dropout
-from pretrain.models.kernel_choice import choose_kernel, find_fault
+from pretrain.models.optimized.dropout import dropout
 
 CPU = torch.device("cpu")
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pretrain import Callback, UserError
-from pretrain.models.compiling import compile_layers
+from pretrain.models.optimized.compiling import compile_layers
 from tests.support.scorers import make_scorer
 from tests.support.workspace import engine_json
 

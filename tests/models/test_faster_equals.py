@@ -8,11 +8,11 @@ import torch
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretrain.models.attention import Options, plain, sdpa
+from pretrain.models.attention.kernels import Options, plain, sdpa
 from pretrain.models.batch import Boundaries, Example, PackedBatch, Targets
 from pretrain.models.building import recompute_layers
 from pretrain.models.flops import flops_per_token
-from pretrain.models.linear import BiasFusedLinear, PaddedLinear
+from pretrain.models.optimized.linear import BiasFusedLinear, PaddedLinear
 from pretrain.models.packed import PackedModel
 from pretrain.objectives.cross_entropy import count_hits, summed_cross_entropy
 from tests.support.scorers import VOCABULARY, make_examples, make_scorer, mean_loss

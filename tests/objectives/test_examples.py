@@ -4,11 +4,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pretrain.config import ObjectiveConfig
+from pretrain.config.experiment import ObjectiveConfig
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.examples import CorruptedTexts
 from pretrain.objectives.masking import Masker
-from pretrain.objectives.texts import Text
+from pretrain.objectives.texts.windows import Text
 from pretrain.storage.cache import Cache
 from tests.support.corpora import FIRST_ORDINARY, documents_of, numbered_corpus, vocabulary_of
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import transformers
 
-from pretrain.config import ObjectiveConfig
-from pretrain.data.tokenizer import Vocabulary, wordpiece
+from pretrain.build.inputs import Inputs
+from pretrain.config.experiment import ObjectiveConfig
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.examples import CorruptedTexts
 from pretrain.objectives.masking import Masker
-from pretrain.objectives.texts import Text
+from pretrain.objectives.texts.windows import Text
 from pretrain.objectives.words import WordFinder
 from pretrain.storage.cache import Cache
-from pretrain.training.inputs import Inputs
+from pretrain.tokenization.tokenizer import Vocabulary, wordpiece
 from tests.support.corpora import documents_of, numbered_corpus, vocabulary_of
 from tests.support.workspace import SPECIAL
 

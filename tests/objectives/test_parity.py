@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from pretrain import distributed
+from pretrain.build.setup import Setup
 from pretrain.models.batch import PackedBatch
 from pretrain.objectives import OBJECTIVES
-from pretrain.objectives.scoring import Scorer
-from pretrain.training.run_folder import RunFolder
-from pretrain.training.setting_up import Setup
+from pretrain.objectives.scoring import ModelWithLoss
+from pretrain.runs.folder import RunFolder
 from tests.support.objectives import settings_for, stock_loss
 from tests.support.processes import train_on_two_ranks
 from tests.support.workspace import engine_json
@@ -62,14 +62,14 @@ def test_loss_and_gradients_equal_the_stock_model_and_sequences_stay_apart(works
     assert len({example.length for example in examples}) > 1
 
     batch = PackedBatch.of(examples, task.terms)
-    sums, _ = Scorer(model, task)(batch, False)
+    sums, _ = ModelWithLoss(model, task)(batch, False)
     ours = sum(
         w * total / len(batch.targets[t].labels) for w, total, t in zip(task.weights, sums, task.terms, strict=True)
     )
     our_gradients = gradients(ours, model.stock)
-    apart = sum(Scorer(model, task)(PackedBatch.of([example], task.terms), False)[0] for example in examples)
+    apart = sum(ModelWithLoss(model, task)(PackedBatch.of([example], task.terms), False)[0] for example in examples)
     torch.testing.assert_close(sums, apart, rtol=1e-6, atol=1e-5)
-    assert not Scorer(model, task)(PackedBatch.of([task.filler()], task.terms), True)[0].any()
+    assert not ModelWithLoss(model, task)(PackedBatch.of([task.filler()], task.terms), True)[0].any()
 
     for module in model.stock.modules():
         if hasattr(module, "config"):
@@ -105,7 +105,7 @@ def test_disentangled_embeddings_keep_the_discriminators_loss_from_the_generator
     for disentangled in (False, True):
         setup, examples = set_up(workspace, "electra", None, objective__disentangled=disentangled)
         task = setup.inputs.objective
-        (_, detection), _ = Scorer(setup.model, task)(PackedBatch.of(examples, task.terms), False)
+        (_, detection), _ = ModelWithLoss(setup.model, task)(PackedBatch.of(examples, task.terms), False)
         detection.backward()
         assert setup.model.stock.get_input_embeddings().weight.grad.any()
         assert setup.model.extra("generator").get_input_embeddings().weight.grad.any() != disentangled

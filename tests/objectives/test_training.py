@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import pretrain
 from pretrain import UserError
+from pretrain.build.inputs import Inputs
 from pretrain.objectives import OBJECTIVES
-from pretrain.training.inputs import Inputs
 from tests.support.objectives import settings_for, small, stock_loss
 from tests.support.workspace import PIECES, ROOT, WORDS, StopAfter, write_jsonl
 

@@ -12,12 +12,12 @@ import pyarrow
 import pyarrow.parquet
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from pretrain.data.corpus import Corpus
 from pretrain.data.readers import format_of, read_passages
 from pretrain.data.readers.base import Reading, ReadOptions
 from pretrain.data.readers.examples import Conventions
-from pretrain.data.store import SENTENCE_ENDS, TOKENS, Shard, ShardWriter
-from pretrain.data.tokenizer import Vocabulary
+from pretrain.data.store.corpus import Corpus
+from pretrain.data.store.shard import SENTENCE_ENDS, TOKENS, Shard, ShardWriter
+from pretrain.tokenization.tokenizer import Vocabulary
 from tests.support.workspace import PIECES
 
 FIRST_ORDINARY = 5
@@ -100,14 +100,14 @@ TEXT_FILES = {
 
 def make_pairs(count=12, seed=0):
     """Masked pairs as `records` gives them. A random replacement may be [PAD] or [SEP]."""
-    draws, pairs = np.random.default_rng(seed), []
+    rng, pairs = np.random.default_rng(seed), []
     for _ in range(count):
-        a, b = (draws.integers(FIRST_ORDINARY, len(PIECES), draws.integers(2, 9)).tolist() for _ in range(2))
+        a, b = (rng.integers(FIRST_ORDINARY, len(PIECES), rng.integers(2, 9)).tolist() for _ in range(2))
         ids = [2, *a, 3, *b, 3]
         positions = [1, len(ids) - 2]
         labels = [ids[position] for position in positions]
-        ids[1], ids[-2] = 4, int(draws.choice([0, 3, 4, 4, 9]))
-        pairs.append([ids, positions, labels, len(a) + 2, int(draws.integers(2))])
+        ids[1], ids[-2] = 4, int(rng.choice([0, 3, 4, 4, 9]))
+        pairs.append([ids, positions, labels, len(a) + 2, int(rng.integers(2))])
     return pairs
 
 

@@ -8,12 +8,12 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
-from pretrain.checkpoints.history import History
+from pretrain.build.batches import StepBatches
+from pretrain.checkpoints.history import CheckpointHistory
 from pretrain.objectives.base import Objective
 from pretrain.objectives.examples import HeldOutTexts
 from pretrain.storage import visibility
 from pretrain.storage.shipped import installation
-from pretrain.training.batches import StepBatches
 from pretrain.training.loop import Loop
 
 
@@ -84,7 +84,7 @@ def lose_file_of_rank_1_at_step_4():
         if os.environ["RANK"] == "1" and step == 4:
             file.write_bytes(b"")
 
-    History.deliver = deliver
+    CheckpointHistory.deliver = deliver
     be_impatient()
 
 

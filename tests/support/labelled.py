@@ -9,8 +9,8 @@ TAGS = {"ban": "B-X", "bat": "I-X", "ben": "B-Y"}
 
 
 def records(count, seed):
-    draws = random.Random(seed)
-    return [[draws.choices(WORDS[:6], k=draws.randint(2, 7)) for _ in "ab"] for _ in range(count)]
+    rng = random.Random(seed)
+    return [[rng.choices(WORDS[:6], k=rng.randint(2, 7)) for _ in "ab"] for _ in range(count)]
 
 
 def write_labelled(path, task, count=64, seed=0):

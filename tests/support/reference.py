@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 import transformers
 
+from pretrain.build.inputs import Inputs
 from pretrain.models.building import build_model
-from pretrain.training.inputs import Inputs
 
 
 def padded(examples, pad_id):

@@ -4,13 +4,13 @@ import copy
 
 import numpy as np
 
-from pretrain.config import ObjectiveConfig
-from pretrain.data.tokenizer import Vocabulary, wordpiece
+from pretrain.config.experiment import ObjectiveConfig
 from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.models.building import ModelSource, build_model
 from pretrain.models.packed import PackedModel
 from pretrain.objectives import OBJECTIVES
-from pretrain.objectives.scoring import Scorer
+from pretrain.objectives.scoring import ModelWithLoss
+from pretrain.tokenization.tokenizer import Vocabulary, wordpiece
 from tests.support.workspace import NO_DROPOUT, PIECES, SHAPE
 
 VOCABULARY = Vocabulary.of(wordpiece(PIECES, True, None))
@@ -26,12 +26,12 @@ FAMILIES = {
 
 
 def make_examples(lengths=(40, 17, 17, 9, 3), pairs=False):
-    draws, examples = np.random.default_rng(0), []
+    rng, examples = np.random.default_rng(0), []
     for length in lengths:
-        positions = np.sort(draws.choice(length, max(1, length // 4), replace=False))
-        targets = {"mlm": Targets(positions, draws.integers(5, len(PIECES), len(positions)))}
-        targets |= {"nsp": Targets(np.array([0]), draws.integers(0, 2, 1))} if pairs else {}
-        examples.append(Example(draws.integers(5, len(PIECES), length), targets, length // 2 if pairs else None))
+        positions = np.sort(rng.choice(length, max(1, length // 4), replace=False))
+        targets = {"mlm": Targets(positions, rng.integers(5, len(PIECES), len(positions)))}
+        targets |= {"nsp": Targets(np.array([0]), rng.integers(0, 2, 1))} if pairs else {}
+        examples.append(Example(rng.integers(5, len(PIECES), length), targets, length // 2 if pairs else None))
     return examples
 
 
@@ -39,7 +39,9 @@ def make_scorer(family, objective="mlm", kernel="sdpa", **fields):
     config = ModelSource(family, {"model_type": family} | FIELDS | FAMILIES[family] | fields).config({}, VOCABULARY)
     stock = build_model(OBJECTIVES[objective].model_class(config), config, seed=0)
     untouched = copy.deepcopy(stock)
-    scorer = Scorer(PackedModel(stock, VOCABULARY, kernel), OBJECTIVES[objective](ObjectiveConfig(), VOCABULARY, 64))
+    scorer = ModelWithLoss(
+        PackedModel(stock, VOCABULARY, kernel), OBJECTIVES[objective](ObjectiveConfig(), VOCABULARY, 64)
+    )
     return scorer, untouched
 
 

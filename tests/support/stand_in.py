@@ -16,12 +16,12 @@ from unittest import mock
 
 import torch
 
-from pretrain.engine import meta_device
 from pretrain.engine.engine import Engine
-from pretrain.engine.meta_device import META, LikeDevice, WithoutValues, tensors_in
-from pretrain.models.linear import replace_linears
+from pretrain.engine.memory import meta_device
+from pretrain.engine.memory.meta_device import META, LikeDevice, WithoutValues, tensors_in
+from pretrain.models.optimized.linear import replace_linears
 from pretrain.models.packed import PackedModel
-from pretrain.objectives.scoring import Scorer
+from pretrain.objectives.scoring import ModelWithLoss
 
 aten = torch.ops.aten
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
@@ -116,7 +116,7 @@ def _waits_for(operator, args, kwargs, on_host):
 
 def engine_on_stand_in(setup, kernel, resources):
     """A run's engine on ZeRO stage 0. DeepSpeed starts it on the CPU, and then its tensors move."""
-    scorer = Scorer(setup.model, setup.inputs.objective)
+    scorer = ModelWithLoss(setup.model, setup.inputs.objective)
     for module in setup.model.modules():
         if isinstance(module, torch.nn.Linear) and type(module).__name__ == "BiasFusedLinear":
             module.__class__ = torch.nn.Linear

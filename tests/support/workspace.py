@@ -18,13 +18,13 @@ NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 def make_documents(count=60, seed=0):
     """Documents of very uneven length, a sentence a line, with word frequencies that a model can learn."""
-    draws = random.Random(seed)
+    rng = random.Random(seed)
     weights = [1 / rank for rank in range(1, len(WORDS) + 1)]
 
     def sentence():
-        return " ".join(draws.choices(WORDS, weights, k=draws.randint(1, 9))) + " ."
+        return " ".join(rng.choices(WORDS, weights, k=rng.randint(1, 9))) + " ."
 
-    return ["\n".join(sentence() for _ in range(draws.choice([1, 1, 2, 3, 5, 12]))) for _ in range(count)]
+    return ["\n".join(sentence() for _ in range(rng.choice([1, 1, 2, 3, 5, 12]))) for _ in range(count)]
 
 
 def write_jsonl(path, documents):

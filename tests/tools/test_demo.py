@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from pretrain.tools.demo import demonstrate
+from pretrain.demo import demonstrate
 
 
 @pytest.mark.slow

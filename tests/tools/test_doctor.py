@@ -21,7 +21,8 @@ import os, signal
 if "RANK" in os.environ:
     import torch
     from pretrain.engine.engine import Engine
-    from pretrain.tools.doctor import model_checks, speed
+    from pretrain.doctor import model_checks
+    from pretrain.doctor import speed
 
     model_checks.supported_dtypes = lambda _: [torch.float32]
     speed.WORKLOADS["cpu"] = speed.Workload("bert-tiny", 8, 64, 1, 15)

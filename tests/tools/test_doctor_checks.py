@@ -9,14 +9,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain import distributed
+from pretrain.doctor import model_checks, speed
+from pretrain.doctor.checklist import training_checks
+from pretrain.doctor.comparison import judge, largest_error
+from pretrain.doctor.runs import Recorder, Scratch
 from pretrain.engine.engine import Engine
 from pretrain.engine.state import ShardedState
-from pretrain.models import attention, packed
+from pretrain.models import packed
+from pretrain.models.attention import kernels
 from pretrain.models.batch import Boundaries
-from pretrain.tools.doctor import model_checks, speed
-from pretrain.tools.doctor.checklist import training_checks
-from pretrain.tools.doctor.comparison import judge, largest_error
-from pretrain.tools.doctor.runs import Recorder, Scratch
 from pretrain.training.loop import Loop
 
 
@@ -36,9 +37,9 @@ def beyond_tolerance(outcome):
 def test_a_kernel_that_is_wrong_in_one_precision(check, monkeypatch):
     def leaking_in_bf16(q, k, v, rows, options):
         rows = Boundaries((len(q),), rows.offsets) if q.dtype == torch.bfloat16 else rows
-        return attention.plain(q, k, v, rows, options)
+        return kernels.plain(q, k, v, rows, options)
 
-    monkeypatch.setitem(attention.KERNELS, "sdpa", leaking_in_bf16)
+    monkeypatch.setitem(kernels.KERNELS, "sdpa", leaking_in_bf16)
     finding, remedy = check("sdpa attention")
     assert re.findall(r"in (\w+16|fp32)", finding) == ["bf16"]
     assert "model.attention" in remedy
@@ -64,18 +65,18 @@ def test_a_local_window_that_is_one_too_wide_for_long_sequences(check, monkeypat
 
     def too_wide(q, k, v, rows, options):
         is_wrong = options.reach and rows.longest > 128
-        return attention.plain(q, k, v, rows, replace(options, reach=options.reach + 1) if is_wrong else options)
+        return kernels.plain(q, k, v, rows, replace(options, reach=options.reach + 1) if is_wrong else options)
 
-    monkeypatch.setitem(attention.KERNELS, "sdpa", too_wide)
+    monkeypatch.setitem(kernels.KERNELS, "sdpa", too_wide)
     assert "fp32 gradients" in beyond_tolerance(check("packed modernbert"))
     assert not beyond_tolerance(check("packed bert"))
 
 
 def test_a_packed_model_whose_backward_pass_alone_is_wrong(check, monkeypatch):
     def forgets_keys(q, k, v, rows, options):
-        return attention.plain(q, k.detach() + 0 * k if rows.longest > 128 else k, v, rows, options)
+        return kernels.plain(q, k.detach() + 0 * k if rows.longest > 128 else k, v, rows, options)
 
-    monkeypatch.setitem(attention.KERNELS, "sdpa", forgets_keys)
+    monkeypatch.setitem(kernels.KERNELS, "sdpa", forgets_keys)
     wrong = beyond_tolerance(check("packed bert"))
     assert "fp32 gradients" in wrong
     assert "fp32 loss" not in wrong
@@ -139,7 +140,7 @@ def test_speed_and_mfu_follow_from_the_tokens_and_the_matmuls_that_pytorch_count
         flops.append(counter.get_total_flops())
         return result
 
-    monkeypatch.setitem(attention.KERNELS, "sdpa", attention.plain)  # PyTorch counts these two
+    monkeypatch.setitem(kernels.KERNELS, "sdpa", kernels.plain)  # PyTorch counts these two
     monkeypatch.setattr(packed, "replace_linears", lambda *_: None)
     monkeypatch.setattr(Engine, "step", counted)
     monkeypatch.setattr(Recorder, "on_log", lambda self, line: self.lines.append({**line, "time": next(seconds)}))

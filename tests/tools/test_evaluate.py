@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from pretrain import UserError
+from pretrain.build.inputs import Inputs
 from pretrain.commands import dispatch
-from pretrain.data.samples import PIECE_BYTES, sample_pieces
-from pretrain.training.inputs import Inputs
+from pretrain.data.text_samples import PIECE_BYTES, sample_pieces
 from tests.support.labelled import write_labelled
 from tests.support.processes import Job
 from tests.support.reference import padded

@@ -7,11 +7,11 @@ from scipy import stats
 from sklearn import metrics
 
 from pretrain import UserError
+from pretrain.build.inputs import Inputs
 from pretrain.commands import dispatch
-from pretrain.engine.json_file import DeepSpeedJson
-from pretrain.objectives.figures import entities, entity_figures
-from pretrain.tools.finetune.folder import claim
-from pretrain.training.inputs import Inputs
+from pretrain.engine.deepspeed_json import DeepSpeedJson
+from pretrain.finetuning.folder import claim
+from pretrain.objectives.task_metrics import entities, entity_figures
 from tests.support.labelled import write_labelled
 from tests.support.workspace import PIECES, SHAPE
 

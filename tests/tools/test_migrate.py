@@ -8,12 +8,12 @@ import pytest
 import yaml
 
 from pretrain import UserError
-from pretrain.durations import Duration, Progress
+from pretrain.config.durations import Duration, Progress
+from pretrain.config.parsing import experiment_from_text
+from pretrain.config.validation import validate
 from pretrain.engine.schedules import Schedule
-from pretrain.experiment_files import experiment_from_text
 from pretrain.main import main
-from pretrain.tools.migrate import PROGRAMS, migrate
-from pretrain.training.validation import validate
+from pretrain.migrate import PROGRAMS, migrate
 
 HEADINGS = {"Med-UniC": "cxrbert", "GluonNLP": "gluon", "pytorch": "pregenerated", "OneFlow": "oneflow", "UER": "uer"}
 # Between them, these switch on everything that another flag depends on.

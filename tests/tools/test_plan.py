@@ -12,7 +12,7 @@ import pretrain
 from pretrain import distributed
 from pretrain.checkpoints.format import Checkpoint
 from pretrain.main import main
-from pretrain.tools.plan import samples
+from pretrain.planning import samples
 from tests.support.workspace import SHAPE, make_documents, write_jsonl
 
 

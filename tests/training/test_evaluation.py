@@ -11,8 +11,8 @@ from sklearn.preprocessing import StandardScaler
 
 import pretrain
 from pretrain import UserError
-from pretrain.data.order import Permutation
-from pretrain.training.inputs import Inputs
+from pretrain.build.inputs import Inputs
+from pretrain.data.stream.order import Permutation
 from tests.support.labelled import write_labelled
 from tests.support.objectives import small
 from tests.support.workspace import SHAPE, StopAfter, engine_json, make_documents, write_jsonl

@@ -11,9 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pretrain
 from pretrain import UserError, distributed
-from pretrain.training.batches import Division, Pick
-from pretrain.training.console import Console
-from pretrain.training.inputs import Inputs
+from pretrain.build.batches import BatchSplitter, ExampleRef
+from pretrain.build.inputs import Inputs
+from pretrain.metrics.console import Console
 from tests.support.reference import padded
 from tests.support.workspace import NO_DROPOUT, PIECES, SHAPE, StopAfter, engine_json, snapshot
 
@@ -102,10 +102,10 @@ def test_a_batch_of_tokens_ramps_up_and_a_run_of_tokens_ends(workspace):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_batch_is_divided_whole_and_evenly(seed):
-    draws = random.Random(seed)
-    picks = [Pick(draws.randint(3, 64), index, 0) for index in range(draws.randint(1, 300))]
-    ranks = distributed.Ranks(0, draws.randint(1, 8), 1, torch.device("cpu"))
-    groups = Division(ranks, None, micro_tokens=200).divide(picks)
+    rng = random.Random(seed)
+    picks = [ExampleRef(rng.randint(3, 64), index, 0) for index in range(rng.randint(1, 300))]
+    ranks = distributed.Ranks(0, rng.randint(1, 8), 1, torch.device("cpu"))
+    groups = BatchSplitter(ranks, None, micro_tokens=200).divide(picks)
     loads = [sum(pick.length for pick in group) for group in groups]
     assert sorted(itertools.chain(*groups)) == sorted(picks)
     assert len(groups) % ranks.size == 0

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pretrain import distributed
 from pretrain.distributed import ALONE
-from pretrain.engine import trial
 from pretrain.engine.engine import Engine
+from pretrain.engine.memory import trial
 from pretrain.engine.settings import EngineSettings
 from pretrain.errors import UserError
 from pretrain.models.batch import PackedBatch
@@ -44,7 +44,7 @@ class AllocatorLimit(TorchDispatchMode):
 def tried(monkeypatch):
     """As on a GPU."""
     monkeypatch.setattr(trial, "can_try", lambda _: True)
-    monkeypatch.setattr("pretrain.engine.memory._THREAD_STACK_BYTES", 0)
+    monkeypatch.setattr("pretrain.engine.memory.estimates._THREAD_STACK_BYTES", 0)
 
 
 def on_two_ranks(workspace, spare_mib, **settings):
@@ -114,7 +114,7 @@ def test_measuring_and_trying_change_no_bit_of_a_run(workspace, monkeypatch, obj
     settings["model__overrides"] = {k: v for k, v in settings["model__overrides"].items() if k not in NO_DROPOUT}
     workspace.train("plain", **settings)
     monkeypatch.setattr(trial, "can_try", lambda _: True)
-    monkeypatch.setattr("pretrain.engine.memory.OBJECTIVES", {})  # as a user's own, which is always measured
+    monkeypatch.setattr("pretrain.engine.memory.estimates.OBJECTIVES", {})  # as a user's own, which is always measured
     workspace.train(**settings)
     assert workspace.series() == workspace.series("plain")
     torch.testing.assert_close(workspace.weights(), workspace.weights("plain"), rtol=0, atol=0)
@@ -139,7 +139,7 @@ def test_the_watchdog_lets_a_rank_try_for_as_long_as_it_takes(workspace, tried, 
     monkeypatch.setattr(distributed, "join", lambda *_: ranks)
 
     def noting(phase, real):
-        return lambda *args, **kwargs: watched.add((phase, ranks.pulse.is_watched)) or real(*args, **kwargs)
+        return lambda *args, **kwargs: watched.add((phase, ranks.heartbeat.is_watched)) or real(*args, **kwargs)
 
     monkeypatch.setattr(trial, "fits", noting("trial", real_fits))
     monkeypatch.setattr(Engine, "step", noting("step", real_step))

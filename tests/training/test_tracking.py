@@ -17,8 +17,8 @@ from tensorboard.plugins.hparams import metadata as hparams
 
 import pretrain
 from pretrain.errors import redact
-from pretrain.training import trackers
-from pretrain.training.metrics import MetricsFiles
+from pretrain.metrics import trackers
+from pretrain.metrics.files import MetricsFiles
 from tests.support.workspace import PIECES, StopAfter
 
 SECRET = "kumquat"

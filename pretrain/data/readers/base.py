@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeVar
 
-from pretrain.config import DataConfig
+from pretrain.config.experiment import DataConfig
 from pretrain.errors import PretrainError, UserError, brief
 from pretrain.storage.compression import decompressed
 from pretrain.storage.shipped import optional_library

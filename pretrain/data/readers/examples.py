@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pretrain.data.readers.base import MAX_CLASSES, BadRecord
-from pretrain.data.tokenizer import Vocabulary
+from pretrain.tokenization.tokenizer import Vocabulary
 
 MAX_EXAMPLE_BYTES = 1 << 24
 PADDED_FIELDS = "input_ids input_mask segment_ids masked_lm_positions masked_lm_ids next_sentence_labels".split()

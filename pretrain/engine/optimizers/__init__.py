@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from pretrain.config import OptimizerConfig
-from pretrain.engine.json_file import DeepSpeedJson
+from pretrain.config.experiment import OptimizerConfig
+from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.engine.optimizers.base import Group
 from pretrain.engine.optimizers.bertadam import BertAdam
 from pretrain.engine.optimizers.lamb import Lamb

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pretrain.engine.partitions import Piece, Slab
+from pretrain.engine.partitions import FlatPartition, ParameterSpan
 
 Group = dict[str, Any]
 
@@ -16,10 +16,10 @@ class MomentOptimizer(torch.optim.Optimizer, ABC):
 
     def __init__(self, groups: Iterable[Group], **defaults: Any) -> None:
         super().__init__(groups, defaults)
-        self._pieces: dict[torch.Tensor, list[Piece]] = {}
+        self._pieces: dict[torch.Tensor, list[ParameterSpan]] = {}
         self._sum_over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda sums: sums
 
-    def locate(self, slabs: Sequence[Slab], sum_over_ranks: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def locate(self, slabs: Sequence[FlatPartition], sum_over_ranks: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._pieces = {slab.tensor: slab.pieces for slab in slabs}
         self._sum_over_ranks = sum_over_ranks
 
@@ -47,8 +47,8 @@ class MomentOptimizer(torch.optim.Optimizer, ABC):
         first, second = (1 - beta ** state["step"].item() if corrected else 1.0 for beta in (beta1, beta2))
         return state["exp_avg"] / first, state["exp_avg_sq"] / second
 
-    def pieces(self, weights: torch.Tensor) -> list[Piece]:
-        return self._pieces.get(weights) or [Piece("", tuple(weights.shape), 0, 0, weights.numel())]
+    def pieces(self, weights: torch.Tensor) -> list[ParameterSpan]:
+        return self._pieces.get(weights) or [ParameterSpan("", tuple(weights.shape), 0, 0, weights.numel())]
 
     def squared_norms(self, weights: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
         """[tensors, parameters], each over the whole parameter. The tensors are laid out like `weights`."""

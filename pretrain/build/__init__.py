@@ -1,0 +1,1 @@
+"""The stages from an experiment to a tokenizer, data, a model and an engine."""

@@ -1,0 +1,219 @@
+"""From the example stream to this rank's micro-batches. Every rank works out the same division on its own."""
+
+import heapq
+import math
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pretrain.build.intervals import Intervals
+from pretrain.config.durations import Progress
+from pretrain.config.experiment import BatchConfig
+from pretrain.data.stream.mixing import Mixture, Order
+from pretrain.distributed import Ranks
+from pretrain.errors import DataFailed, PretrainError, RunFailed, brief
+from pretrain.models.batch import PackedBatch
+from pretrain.objectives.base import Objective
+from pretrain.objectives.examples import Examples
+
+_EVAL_EXAMPLES_PER_RANK = 1024
+_POLL_SECONDS = 1
+
+
+class ExampleRef(NamedTuple):
+    length: int
+    example: int
+    epoch: int
+
+
+@dataclass(frozen=True)
+class BatchSplitter:
+    ranks: Ranks
+    objective: Objective
+    micro_tokens: int
+    accumulation: int | None = None
+    """Micro-batches per rank. None: as few as keep each within `micro_tokens`."""
+    is_packed: bool = True
+
+    def own_share(self, examples: Examples, picks: Sequence[ExampleRef]) -> list[PackedBatch]:
+        return [self.pack(examples, group) for group in self.own_groups(picks)]
+
+    def own_groups(self, picks: Sequence[ExampleRef]) -> list[list[ExampleRef]]:
+        return self.divide(picks)[self.ranks.rank :: self.ranks.size]
+
+    def pack(self, examples: Examples, group: Sequence[ExampleRef]) -> PackedBatch:
+        built = [examples.build(pick.example, pick.epoch) for pick in group] or [self.objective.filler()]
+        return PackedBatch.of(built, self.objective.terms)
+
+    def divide(self, picks: Sequence[ExampleRef]) -> list[list[ExampleRef]]:
+        """As many groups for each rank, each sorted by length."""
+        longest_first = sorted(picks, reverse=True)
+        total = sum(pick.length for pick in picks)
+        rounds = self.accumulation or math.ceil(total / (self.ranks.size * self.micro_tokens))
+        while True:
+            groups = (_balanced if self.is_packed else _by_length)(longest_first, rounds * self.ranks.size)
+            if self.accumulation or all(self._fits(group) for group in groups):
+                return groups
+            rounds += 1 + rounds // 16
+
+    def _fits(self, group: list[ExampleRef]) -> bool:
+        if len(group) < 2:
+            return True
+        return (sum(p.length for p in group) if self.is_packed else group[0].length * len(group)) <= self.micro_tokens
+
+
+def _balanced(longest_first: list[ExampleRef], count: int) -> list[list[ExampleRef]]:
+    groups: list[list[ExampleRef]] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for pick in longest_first:
+        load, lightest = loads[0]
+        groups[lightest].append(pick)
+        heapq.heapreplace(loads, (load + pick.length, lightest))
+    return groups
+
+
+def _by_length(longest_first: list[ExampleRef], count: int) -> list[list[ExampleRef]]:
+    """For a model that needs padding: neighbours in length stay together."""
+    groups: list[list[ExampleRef]] = [[] for _ in range(count)]
+    total, placed = sum(pick.length for pick in longest_first), 0
+    for pick in longest_first:
+        groups[placed * count // total].append(pick)
+        placed += pick.length
+    return groups
+
+
+@contextmanager
+def building_together(ranks: Ranks) -> Iterator[None]:
+    """Whatever goes wrong in the block on one rank, all raise DataFailed."""
+    with ranks.together():
+        try:
+            yield
+        except PretrainError as error:
+            raise DataFailed(error.problem, error.remedy) from error
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise DataFailed(
+                f"Building a batch failed at {place.filename}:{place.lineno}: {type(error).__name__}: {brief(error)}",
+                "Fix the cause, then run the same command.",
+            ) from error
+
+
+def evaluation_batches(examples: Examples, splitter: BatchSplitter) -> Iterator[tuple[list[int], PackedBatch]]:
+    """This rank's share of all the examples. Each batch comes with the numbers of those in it."""
+    block = _EVAL_EXAMPLES_PER_RANK * splitter.ranks.size
+    for first in range(0, len(examples), block):
+        with building_together(splitter.ranks):  # ahead of the forward passes, in which ZeRO-3 communicates
+            picks = [ExampleRef(examples.length(i, 0), i, 0) for i in range(first, min(first + block, len(examples)))]
+            groups = replace(splitter, accumulation=None).own_groups(picks)
+            built = [([pick.example for pick in group], splitter.pack(examples, group)) for group in groups]
+        yield from built
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    micro_batches: list[PackedBatch]
+    label_counts: list[int]
+    """For each term, on this rank."""
+    before: Progress
+    after: Progress
+
+
+class StepBatches:
+    """Makes the next step's batch while this one runs."""
+
+    def __init__(
+        self, examples: Examples, order: Order, config: BatchConfig, intervals: Intervals, splitter: BatchSplitter
+    ) -> None:
+        self._examples, self._config, self._timetable, self._division = examples, config, intervals, splitter
+        self._order = order
+        self._after: Progress | None = None
+        self._ahead: Future[StepBatch] | None = None
+        self._seconds_waited = 0
+        self._is_closed = False
+
+    def label_counts(self, done: Progress) -> tuple[list[int], bool]:
+        """Of the batch that follows `done`, and whether that is ready. It waits for a second at most."""
+        ahead = self._ahead if self._ahead and self._after == done else self._begin(done)
+        if wait([ahead], _POLL_SECONDS).done and not ahead.exception():
+            return ahead.result().label_counts, True
+        self._seconds_waited += _POLL_SECONDS
+        return [0] * len(self._division.objective.terms), False
+
+    def check(self, patience: float) -> None:
+        """Raises what building the batch raised, or that it has been awaited for too long."""
+        if self._ahead and self._ahead.done():
+            self._ahead.result()
+        elif self._seconds_waited > patience:
+            raise RunFailed(
+                f"The next batch was not built in {patience:g} s.",
+                "Check the disk that holds data.cache, then run the same command. hang_timeout sets the limit.",
+            )
+
+    def take(self) -> StepBatch:
+        """The batch that is ready."""
+        assert self._ahead
+        batch = self._ahead.result(timeout=0)
+        if not self._timetable.length.is_over(batch.after):
+            self._begin(batch.after)
+        return batch
+
+    def close(self) -> None:
+        self._is_closed = True
+        wait(filter(None, [self._ahead]), _POLL_SECONDS)
+
+    def _begin(self, done: Progress) -> Future[StepBatch]:
+        former, outcome = self._ahead, Future[StepBatch]()
+
+        def build() -> None:
+            wait(filter(None, [former]))  # after a rollback it may still be at work, and the order is not thread-safe
+            try:
+                outcome.set_result(self._make(done))
+            except BaseException as error:  # noqa: BLE001
+                outcome.set_exception(error)
+
+        self._after, self._ahead, self._seconds_waited = done, outcome, 0
+        # A pool would wait at exit for a thread whose disk never answers.
+        threading.Thread(target=build, name="batches", daemon=True).start()
+        return outcome
+
+    def _make(self, done: Progress) -> StepBatch:
+        with self._division.objective.at(self._timetable.length.fraction(done)):
+            picks = self._pick(done)
+            micro_batches = self._division.own_share(self._examples, picks)
+        counts = [sum(len(b.targets[term].labels) for b in micro_batches) for term in self._division.objective.terms]
+        tokens = done.tokens + sum(pick.length for pick in picks)
+        after = replace(done, steps=done.steps + 1, examples=done.examples + len(picks), tokens=tokens)
+        after = replace(after, source_tokens=self._source_tokens(done, picks))
+        return StepBatch(micro_batches, counts, done, after)
+
+    def _source_tokens(self, done: Progress, picks: Sequence[ExampleRef]) -> list[int]:
+        if not isinstance(self._order, Mixture):
+            return []
+        tokens = list(done.source_tokens) or [0] * len(self._order.streams)
+        for pick in picks:
+            tokens[self._order.source_of(pick.example)] += pick.length
+        return tokens
+
+    def _pick(self, done: Progress) -> list[ExampleRef]:
+        config, length = self._config, self._timetable.length
+        share = 1 - (1 - config.ramp_from) * (1 - min(1.0, self._timetable.ramp.fraction(done)))
+        most_tokens = config.tokens * share if config.tokens else math.inf
+        most_sequences = max(1, round(config.sequences * share)) if config.sequences else math.inf
+        if length.unit == "examples":
+            most_sequences = min(most_sequences, length.amount - done.examples)
+        picks: list[ExampleRef] = []
+        tokens = 0
+        while len(picks) < most_sequences:
+            if self._is_closed:
+                raise CancelledError
+            example, epoch = self._order.at(done.position + len(picks))
+            pick = ExampleRef(self._examples.length(example, epoch), example, epoch)
+            tokens += pick.length
+            if picks and tokens > most_tokens:
+                break
+            picks.append(pick)
+        return picks

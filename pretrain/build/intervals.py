@@ -1,0 +1,64 @@
+"""The experiment's durations, parsed."""
+
+import math
+from dataclasses import dataclass, fields, replace
+
+from pretrain.config.durations import Duration
+from pretrain.config.experiment import BatchConfig, Experiment
+from pretrain.data.stream.mixing import Order
+from pretrain.data.stream.order import Stream
+from pretrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Intervals:
+    length: Duration
+    ramp: Duration
+    log: Duration
+    evaluate: Duration
+    save: Duration
+    save_for_good: Duration
+    time_limit: Duration
+
+    @classmethod
+    def of(cls, experiment: Experiment, order: Order | int) -> "Intervals":
+        """In place of the order, the number of examples in an epoch will do."""
+        length = _length(experiment, Stream(order, 0) if isinstance(order, int) else order)
+        time_limit = Duration.parse(experiment.time_limit or "0 seconds", "time_limit", allow_time=True)
+        if time_limit.unit != "seconds":
+            raise UserError(f"time_limit is {experiment.time_limit!r}.", "Give a time, such as '23.5 hours'.")
+        parsed = cls(
+            length=length,
+            ramp=Duration.parse(experiment.batch.ramp, "batch.ramp"),
+            log=Duration.parse(experiment.log_every, "log_every"),
+            evaluate=Duration.parse(experiment.eval_every, "eval_every"),
+            save=Duration.parse(experiment.checkpoint.every, "checkpoint.every", allow_time=True),
+            save_for_good=Duration.parse(experiment.checkpoint.keep_every, "checkpoint.keep_every"),
+            time_limit=time_limit,
+        )
+        return replace(parsed, **{field.name: getattr(parsed, field.name).within(length) for field in fields(cls)})
+
+    def expected_steps(self, batch: BatchConfig, mean_length: float) -> int:
+        """Exact for a length in steps, and for one in epochs with a fixed number of sequences a step."""
+        sequences = batch.sequences or max(1.0, (batch.tokens or 0) / mean_length - 0.5)
+        per_step = {"steps": 1.0, "examples": sequences, "tokens": sequences * mean_length}
+        # A ramp's steps are smaller, by the mean of its shares: over steps, or harmonic over data.
+        start = max(batch.ramp_from, 1 / sequences)
+        mean_share = (1 + start) / 2 if self.ramp.unit == "steps" or start >= 1 else (start - 1) / math.log(start)
+        ramp_steps = self.ramp.amount / per_step[self.ramp.unit] / (1 if self.ramp.unit == "steps" else mean_share)
+        added = 0.0 if self.length.unit == "steps" else ramp_steps * (1 - mean_share)
+        return math.ceil(self.length.amount / per_step[self.length.unit] + added)
+
+
+def _length(experiment: Experiment, order: Order) -> Duration:
+    if experiment.steps is not None:
+        return Duration(experiment.steps, "steps")
+    if experiment.tokens is None:
+        return Duration(order.position_after(experiment.epochs or 1), "examples")
+    try:
+        length = Duration.parse(f"{str(experiment.tokens).removesuffix('tokens')} tokens", "tokens")
+    except UserError:
+        length = Duration(0, "tokens")
+    if length.amount < 1:
+        raise UserError(f"tokens is {experiment.tokens!r}.", "Give a number of tokens, such as 500000 or 20B.")
+    return length

@@ -1,0 +1,118 @@
+"""The size of a run's micro-batches: estimated from a measurement, and then tried on the device."""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pretrain.build.batches import BatchSplitter, ExampleRef
+from pretrain.build.data import Data
+from pretrain.config.experiment import BatchConfig, Experiment
+from pretrain.distributed import Ranks
+from pretrain.engine.memory import estimates, trial
+from pretrain.engine.settings import EngineSettings
+from pretrain.errors import UserError
+from pretrain.models.batch import PackedBatch
+from pretrain.objectives.examples import Examples
+from pretrain.objectives.scoring import ModelWithLoss
+
+Steps = list[list[ExampleRef]]
+Fits = Callable[[PackedBatch], bool]
+
+_SHRINKING = 0.75
+_SEQUENCES_TO_SURVEY = 1024
+
+log = logging.getLogger(__name__)
+
+
+def choose_division(
+    scorer: ModelWithLoss, data: Data, experiment: Experiment, settings: EngineSettings, ranks: Ranks
+) -> BatchSplitter:
+    """All ranks call this, before the engine is made, and get the same."""
+    batch, state = experiment.batch, estimates.ModelState.of(scorer, experiment.optimizer, settings, ranks)
+
+    def fits(micro_batch: PackedBatch) -> bool:
+        return trial.fits(scorer, micro_batch, settings, ranks.device, state.bytes_to_come)
+
+    with _unwatched(ranks):
+        planned = tokens = batch.micro_tokens or estimates.fitting_tokens(scorer, state, data.mean_length)
+        splitter = BatchSplitter(ranks, scorer.objective, planned, settings.accumulation, scorer.model.is_packed)
+        with ranks.together():
+            if trial.can_try(ranks.device):
+                try_out = _refuse_unless_fitting if batch.micro_tokens or settings.accumulation else _shrink_to_fit
+                tokens = try_out(splitter, data.train_examples, _first_steps(data, batch), fits)
+        everyone = ranks.gather(tokens)
+    if short := [rank for rank, theirs in enumerate(everyone) if theirs < planned]:
+        log.warning(
+            "The planned micro-batches do not fit in the memory of %s, so all ranks take up to %s tokens at a time",
+            ranks.name(short),
+            f"{min(everyone):,}",
+        )
+    return replace(splitter, micro_tokens=min(everyone))
+
+
+def _refuse_unless_fitting(splitter: BatchSplitter, examples: Examples, steps: Steps, fits: Fits) -> int:
+    """Only real micro-batches are tried, so that no setting is refused that short texts allow."""
+    for micro_batch in itertools.filterfalse(fits, _heaviest(splitter, examples, steps)):
+        key = "gradient_accumulation_steps" if splitter.accumulation else "batch.micro_tokens"
+        tokens = len(micro_batch.input_ids) + (len(micro_batch.decoder.input_ids) if micro_batch.decoder else 0)
+        raise UserError(f"Out of memory: {key} gives a micro-batch of {tokens:,} tokens.", estimates.REMEDY)
+    return splitter.micro_tokens
+
+
+def _shrink_to_fit(splitter: BatchSplitter, examples: Examples, steps: Steps, fits: Fits) -> int:
+    """A smaller size does no harm, so the worst case is tried too: all of a micro-batch's sequences are full."""
+    objective, tokens = splitter.objective, splitter.micro_tokens
+    largest = objective.largest_example()
+    most_rows = math.ceil(max(map(len, steps)) / splitter.ranks.size)
+    headroom = estimates.FRAGMENTATION[splitter.ranks.device.type]  # the trial finds no gaps in the memory yet
+    while True:
+        rows = max(1, min(tokens / largest.length, most_rows))
+        full = PackedBatch.of([largest] * int(rows * headroom), objective.terms)
+        real = _heaviest(replace(splitter, micro_tokens=int(tokens * headroom)), examples, steps)
+        if fits(full) and all(map(fits, real)):
+            return tokens
+        if tokens <= objective.max_length:
+            raise UserError(
+                f"Out of memory: not even one sequence of {objective.max_length:,} tokens fits.",
+                f"Lower data.max_length, or {estimates.LEANER_SETTINGS}.",
+            )
+        tokens = max(objective.max_length, int(min(tokens, rows * largest.length) * _SHRINKING))
+
+
+def _first_steps(data: Data, batch: BatchConfig) -> Steps:
+    """At their full size, without a ramp. A resumed run looks at the same ones."""
+    places = map(data.order.at, itertools.count())
+    picks = (ExampleRef(data.train_examples.length(*place), *place) for place in places)
+    steps: Steps = []
+    while sum(map(len, steps)) < _SEQUENCES_TO_SURVEY:
+        steps.append([])
+        tokens = 0
+        for pick in itertools.islice(picks, batch.sequences):
+            tokens += pick.length
+            if steps[-1] and tokens > (batch.tokens or math.inf):
+                break
+            steps[-1].append(pick)
+    return steps
+
+
+def _heaviest(splitter: BatchSplitter, examples: Examples, steps: Steps) -> Iterator[PackedBatch]:
+    """The micro-batch with the most tokens. With padding, also the one with the most rows."""
+    groups = [group for step in steps for group in splitter.divide(step) if group]
+    if splitter.is_packed:
+        chosen = [max(groups, key=lambda group: sum(pick.length for pick in group))]
+    else:
+        chosen = [max(groups, key=lambda group: group[0].length * len(group)), max(groups, key=len)]
+    yield from (splitter.pack(examples, group) for group in chosen)
+
+
+@contextmanager
+def _unwatched(ranks: Ranks) -> Iterator[None]:
+    """One rank may need many attempts while the others wait."""
+    was_watched, ranks.heartbeat.is_watched = ranks.heartbeat.is_watched, False
+    try:
+        yield
+    finally:
+        ranks.heartbeat.is_watched = was_watched

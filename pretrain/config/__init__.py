@@ -1,0 +1,1 @@
+"""The experiment: its dataclasses, parsing them from files and flags, and checking their values."""

@@ -1,0 +1,68 @@
+"""A model card. It holds figures and the names of built-in things only: never a path, an address or a user's text."""
+
+import math
+from typing import Any
+
+import torch
+
+from pretrain.conversion.stock_model import Model
+from pretrain.engine.optimizers import OPTIMIZERS
+from pretrain.objectives import OBJECTIVES
+
+
+def count_parameters(model: Model) -> int:
+    return sum(math.prod(tensor.shape) for tensor in model.weights.values())
+
+
+def model_card(model: Model, dtype: torch.dtype) -> str:
+    config, name = model.config, model.model_class.__name__
+    shape = {
+        "Parameters": count_parameters(model),
+        "Layers": getattr(config, "num_hidden_layers", None),
+        "Width": getattr(config, "hidden_size", None),
+        "Attention heads": getattr(config, "num_attention_heads", None),
+        "Vocabulary": getattr(config, "vocab_size", None),
+        "Positions": getattr(config, "max_position_embeddings", None),
+    }
+    lines = ["---", "library_name: transformers", f"tags: [{config.model_type}]", "---", "", f"# {name}", ""]
+    lines += [f"Written by `pretrain convert`, in {str(dtype).removeprefix('torch.')}.", ""]
+    lines += ["```python", f"from transformers import {name}", "", f"model = {name}.from_pretrained(folder)", "```", ""]
+    lines += _table("Model", _figures(shape))
+    if model.missing:
+        lines += [f"These weights are absent, and start afresh when it is loaded: {', '.join(model.missing)}.", ""]
+    if model.parts:
+        steps = [f"{part.source.run['progress']['steps']:,}" for part in model.parts if part.source.run]
+        at = f", at steps {'; '.join(steps)}" if len(steps) == len(model.parts) else ""
+        lines += [f"The weights are the mean of {len(model.parts)} checkpoints{at}.", ""]
+    if model.source.run:
+        lines += _table("Training", _training(model.source.run, is_one_step=not model.parts))
+    return "\n".join(lines)
+
+
+def _training(state: dict[str, Any], is_one_step: bool) -> dict[str, str]:
+    facts = {name: value for section in state["identity"].values() for name, value in section.items()}
+    objective, optimizer = facts.get("objective.name"), facts.get("optimizer.name")
+    names = {
+        "Objective": objective if objective in OBJECTIVES else "custom",
+        "Optimizer": optimizer if optimizer in OPTIMIZERS else "custom",
+    }
+    figures = {
+        "Documents in the corpus": facts.get("the number of documents in data.train"),
+        "Tokens in the corpus": facts.get("the number of tokens in data.train"),
+        "Longest sequence": facts.get("data.max_length"),
+        "Sequences in a batch": facts.get("sequences"),
+        "Seed": facts.get("seed"),
+    }
+    if is_one_step:
+        progress = state["progress"]
+        figures |= {"Steps": progress["steps"], "Tokens seen": progress["tokens"], "Held-out loss": state["eval_loss"]}
+    return names | _figures(figures)
+
+
+def _figures(values: dict[str, Any]) -> dict[str, str]:
+    numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+    return {name: f"{value:,}" if isinstance(value, int) else f"{value:.4f}" for name, value in numbers.items()}
+
+
+def _table(title: str, rows: dict[str, str]) -> list[str]:
+    return [f"| {title} | |", "| --- | --- |", *(f"| {name} | {value} |" for name, value in rows.items()), ""]

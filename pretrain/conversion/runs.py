@@ -1,0 +1,116 @@
+"""Our own runs and checkpoints, which give what the run would export at that step."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from pretrain.checkpoints.format import MANIFEST, Checkpoint
+from pretrain.checkpoints.history import CheckpointHistory
+from pretrain.compress.merging import GATE, Saved, merge_checkpoint
+from pretrain.conversion import pretrained
+from pretrain.conversion.model_config import Overrides, make_config
+from pretrain.conversion.sidecar_files import look_beside
+from pretrain.conversion.source import MERGED, OPTIMIZER_STATE, Source, Stored, checksum, from_safetensors
+from pretrain.distributed import ALONE
+from pretrain.engine.state import WEIGHT
+from pretrain.errors import UserError
+from pretrain.models.exporting import UNTRAINED_FILE, take_extra
+from pretrain.objectives import OBJECTIVES
+from pretrain.storage.text import read_json
+
+_RUN_MARKER = "run.json"
+_WORDS = "electra.embeddings.word_embeddings.weight"
+
+
+def is_ours(folder: Path) -> bool:
+    """A run or a checkpoint, whole or not."""
+    has_checkpoint_files = (folder / MANIFEST).is_file() or any(folder.glob("rank-*-*.safetensors"))
+    return has_checkpoint_files or bool(_marker(folder) or CheckpointHistory(folder).steps())
+
+
+def owns(folder: Path, path: Path) -> bool:
+    """Whether the folder is a checkpoint that the path lies in, or a run whose model that is."""
+    return (folder / MANIFEST).is_file() or (path.is_relative_to(folder / "model") and bool(_marker(folder)))
+
+
+def find(path: Path) -> Path | None:
+    return path if is_ours(path) else None
+
+
+def _marker(run: Path) -> dict[str, Any]:
+    try:
+        marker = read_json(run / _RUN_MARKER) if (run / _RUN_MARKER).is_file() else {}
+    except UserError:  # other programs use the name too
+        return {}
+    return marker if marker.get("program") == "pretrain" else {}
+
+
+def final_state(model_folder: Path) -> dict[str, Any] | None:
+    """If it is the `model/` of a run that has finished."""
+    folder = model_folder.resolve()
+    return _marker(folder.parent).get("finished") if folder.name == "model" and folder.is_dir() else None
+
+
+def read(folder: Path, _tokenizer: Any = None) -> Source:
+    """For a run, its final model, or else its newest checkpoint that is whole."""
+    if final_state(folder / "model") and pretrained.find(folder / "model"):
+        return pretrained.read(folder / "model")
+    if not (_marker(folder) or CheckpointHistory(folder).steps()):
+        return read_checkpoint(Checkpoint.open_verified(folder, ALONE))
+    if checkpoint := CheckpointHistory(folder).newest_intact(ALONE):
+        return read_checkpoint(checkpoint)
+    raise UserError(f"{folder} is a run without a checkpoint or a model.", "Wait for its first checkpoint.")
+
+
+def read_checkpoint(checkpoint: Checkpoint) -> Source:
+    folder, identity = checkpoint.path, checkpoint.state.identity
+    source = Source(path=folder, tensors={}, files=sorted(folder.iterdir()), has_own_config=True, is_exact=True)
+    source.run = checkpoint.state.to_json()
+    for key, shape in checkpoint.shapes.items():
+        kind, _, name = key.partition("/")
+        if kind == WEIGHT:
+            source.tensors[name] = Stored(key, shape, functools.partial(checkpoint.read_whole, key))
+        else:
+            source.dropped[key] = OPTIMIZER_STATE
+    if (folder / UNTRAINED_FILE).is_file():
+        source.tensors |= from_safetensors(folder / UNTRAINED_FILE)
+    look_beside(source, folder)
+    # A user's objective is never imported, as its name comes from the file: the tensors tell its class.
+    objective = OBJECTIVES.get(identity["optimizer"]["objective.name"])
+    source.fields["architectures"] = objective and [objective.model_class(make_config(source, Overrides())).__name__]
+    if checkpoint.state.is_compressing:
+        _narrow(source, checkpoint)
+    _to_stock_model(source, identity)
+    source.attachments = pretrained.attachments_in(folder)
+    return source
+
+
+def _narrow(source: Source, checkpoint: Checkpoint) -> None:
+    config, weights = merge_checkpoint(checkpoint)
+    source.fields |= config.to_diff_dict() | {"architectures": source.fields["architectures"]}
+    gates = Saved(checkpoint, GATE)
+    source.channels = {name: checksum(own) for name, own in gates.items()}
+    merged = [tensor.name for name, tensor in source.tensors.items() if name not in weights]
+    source.dropped |= dict.fromkeys([*merged, *(f"{GATE}/{name}" for name in gates)], MERGED)
+    source.tensors = {name: Stored(f"{WEIGHT}/{name}", tuple(t.shape), t.contiguous) for name, t in weights.items()}
+
+
+def _to_stock_model(source: Source, identity: dict[str, Any]) -> None:
+    """Take out whatever was trained beside the stock model. A tensor that stays without a place is refused."""
+    source.classifier = take_extra(source.tensors, "classifier")
+    if generator := take_extra(source.tensors, "generator"):
+        own = source.tensors[_WORDS]
+        if identity.get("heads", {}).get("objective.disentangled"):
+            source.tensors[_WORDS] = own.changed(lambda difference: difference + generator[_WORDS].read())
+        generator.setdefault(_WORDS, own)
+        source.generator = Source(path=source.path, tensors=generator, files=[], has_own_config=True, is_exact=True)
+        source.generator.fields = source.fields | _generator_fields(source.fields, generator)
+
+
+def _generator_fields(fields: dict[str, Any], tensors: dict[str, Stored]) -> dict[str, Any]:
+    """A generator is the model with fewer heads of the same size."""
+    feed_forward = [tensor for name, tensor in tensors.items() if name.endswith("intermediate.dense.weight")]
+    inner, width = feed_forward[0].shape
+    heads = width * fields["num_attention_heads"] // fields["hidden_size"]
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": len(feed_forward)}
+    return sizes | {"num_attention_heads": heads, "architectures": ["ElectraForMaskedLM"]}

@@ -1,0 +1,158 @@
+"""Shards seen as one run of documents, with tokens numbered from the first."""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pretrain.data.store.shard import SECOND_SEGMENT, SENTENCE_ENDS, TARGET, WORD_ENDS, Fingerprint, Shard
+from pretrain.storage.cache import digest
+
+Span = tuple[int, int]
+"""The first token, and the one after the last."""
+
+_SCAN_DOCUMENTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A shard's tokens from `begin` to `end`, which lie in its documents from `first` to `stop`."""
+
+    shard: Shard
+    first: int
+    stop: int
+    begin: int
+    end: int
+
+
+class Corpus:
+    def __init__(self, parts: Sequence[_Part], fingerprint: str) -> None:
+        self.fingerprint = fingerprint
+        self._parts = [part for part in parts if part.begin < part.end]
+        self._first_document = [0, *itertools.accumulate(part.stop - part.first for part in self._parts)]
+        self._first_token = [0, *itertools.accumulate(part.end - part.begin for part in self._parts)]
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard]) -> "Corpus":
+        parts = [_Part(shard, 0, shard.records, 0, shard.num_tokens) for shard in shards]
+        return cls(parts, str(sum((shard.fingerprint for shard in shards), Fingerprint())))
+
+    @classmethod
+    def join(cls, corpora: Sequence["Corpus"]) -> "Corpus":
+        if len(corpora) == 1:
+            return corpora[0]
+        return cls([part for one in corpora for part in one._parts], digest([one.fingerprint for one in corpora]))
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return list(dict.fromkeys(part.shard for part in self._parts))
+
+    @property
+    def is_ready_made(self) -> bool:
+        """Whether each document is a whole example, special tokens included."""
+        return any(SECOND_SEGMENT in shard.layout for shard in self.shards)
+
+    @property
+    def has_whole_records(self) -> bool:
+        """Whether a document has a label or a target, and so cannot be cut."""
+        return self.is_ready_made or any(TARGET in shard.layout for shard in self.shards)
+
+    @cached_property
+    def has_words(self) -> bool:
+        return all(WORD_ENDS in shard.layout for shard in self.shards)
+
+    @property
+    def other_fingerprints(self) -> dict[str, str]:
+        totals: dict[str, Fingerprint] = {}
+        for part in self._parts:
+            for name, fingerprint in part.shard.other_fingerprints.items():
+                totals[name] = totals.get(name, Fingerprint()) + fingerprint
+        return {name: str(total) for name, total in totals.items()}
+
+    @property
+    def longest(self) -> int:
+        """No document is longer."""
+        return max((shard.notes.longest for shard in self.shards), default=0)
+
+    @property
+    def num_documents(self) -> int:
+        return self._first_document[-1]
+
+    @property
+    def num_tokens(self) -> int:
+        return self._first_token[-1]
+
+    @property
+    def sentence_count(self) -> int:
+        """Sentences in the shards beneath. The fingerprint ignores them, so this tells two splittings apart."""
+        return sum(shard.layout[SENTENCE_ENDS]["count"] for shard in self.shards if SENTENCE_ENDS in shard.layout)
+
+    def locate(self, index: int) -> tuple[Shard, int]:
+        """A document's shard, and its record there."""
+        number = bisect_right(self._first_document, index) - 1
+        part = self._parts[number]
+        return part.shard, part.first + index - self._first_document[number]
+
+    def document(self, index: int) -> Span:
+        number = bisect_right(self._first_document, index) - 1
+        part, shift = self._parts[number], self._shift(number)
+        local = part.first + index - self._first_document[number]
+        begin, end = part.shard.offsets()[local : local + 2].tolist()
+        return max(begin, part.begin) + shift, min(end, part.end) + shift
+
+    def document_at(self, token: int) -> int:
+        number = bisect_right(self._first_token, token) - 1
+        part = self._parts[number]
+        local = part.shard.offsets().count_below(token - self._shift(number) + 1) - 1
+        return self._first_document[number] + local - part.first
+
+    def tokens(self, begin: int, end: int) -> np.ndarray:
+        """The tokens of a span that lies within one document."""
+        number = bisect_right(self._first_token, begin) - 1
+        shift = self._shift(number)
+        return self._parts[number].shard.values()[begin - shift : end - shift]
+
+    def word_starts(self, begin: int, end: int) -> np.ndarray:
+        return np.isin(np.arange(begin, end), [begin, *self.sentence_breaks(begin, end, WORD_ENDS)])
+
+    def sentence_breaks(self, begin: int, end: int, column: str = SENTENCE_ENDS) -> list[int]:
+        """Where a sentence ends strictly inside a span that lies within one document."""
+        number = bisect_right(self._first_token, begin) - 1
+        ends, shift = self._parts[number].shard.values(column), self._shift(number)
+        return (ends[ends.count_below(begin + 1 - shift) : ends.count_below(end - shift)] + shift).tolist()
+
+    def document_lengths(self) -> Iterator[np.ndarray]:
+        """Every document's length, in blocks of bounded size."""
+        for part in self._parts:
+            for first in range(part.first, part.stop, _SCAN_DOCUMENTS):
+                offsets = part.shard.offsets()[first : min(first + _SCAN_DOCUMENTS, part.stop) + 1]
+                yield np.diff(offsets.clip(part.begin, part.end))
+
+    def target_lengths(self) -> Iterator[np.ndarray]:
+        """The length of every record's second text, in the same blocks."""
+        for part in self._parts:
+            for first in range(part.first, part.stop, _SCAN_DOCUMENTS):
+                yield np.diff(part.shard.offsets(TARGET)[first : min(first + _SCAN_DOCUMENTS, part.stop) + 1])
+
+    def select(self, spans: Sequence[Span]) -> "Corpus":
+        """The corpus of just these spans, which ascend and do not overlap."""
+        parts = []
+        for begin, end in spans:
+            for number in range(bisect_right(self._first_token, begin) - 1, len(self._parts)):
+                part, shift = self._parts[number], self._shift(number)
+                low, high = max(begin - shift, part.begin), min(end - shift, part.end)
+                if low >= high:
+                    break
+                first, stop = map(part.shard.offsets().count_below, (low + 1, high))
+                parts.append(_Part(part.shard, first - 1, stop, low, high))
+        return Corpus(parts, digest([self.fingerprint, list(spans)]))
+
+    def without(self, spans: Sequence[Span]) -> "Corpus":
+        edges = [0, *itertools.chain.from_iterable(spans), self.num_tokens]
+        return self.select(list(zip(edges[::2], edges[1::2], strict=True)))
+
+    def _shift(self, number: int) -> int:
+        return self._first_token[number] - self._parts[number].begin

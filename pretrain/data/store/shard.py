@@ -1,0 +1,233 @@
+"""The token store. A shard is one file of records, each with a run of values in every named column.
+
+Layout: the arrays, each aligned to 64 bytes; a JSON footer that locates them; the footer's length; a magic word.
+"""
+
+import functools
+import hashlib
+import json
+import re
+import shutil
+import struct
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pretrain.errors import UserError, refuse_newer
+from pretrain.storage.arrays import FileArray, OpenFile
+from pretrain.storage.cache import digest
+
+FORMAT = 1
+TOKENS = "tokens"
+SENTENCE_ENDS = "sentence_ends"
+"""Where each sentence ends, counted in tokens from the start of the shard."""
+TARGET = "target"
+"""The tokens of a record's translation."""
+MASKED_POSITIONS = "masked_positions"
+MASKED_IDS = "masked_ids"
+"""The tokens that stood at the masked positions of a ready-made example."""
+SECOND_SEGMENT = "second_segment"
+"""Where segment 1 starts. Like the label, one value a record, or none."""
+LABEL = "label"
+LABEL_NAME = "label_name"
+"""A table's label, as UTF-8."""
+WORD_ENDS = "word_ends"
+"""Like the sentence ends, for a corpus that gives its words."""
+
+_MAGIC = b"PRETRAIN"
+_TRAILER = struct.Struct("<Q8s")
+_ALIGNMENT = 64
+_MODULUS = 2**127 - 1
+_BASE = 0x5851F42D4C957F2D14057B7EF767814F
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """A polynomial in the records' hashes. Adding two gives that of both texts, however files divide them."""
+
+    value: int = 0
+    records: int = 0
+
+    def __add__(self, other: "Fingerprint") -> "Fingerprint":
+        value = self.value * pow(_BASE, other.records, _MODULUS) + other.value
+        return Fingerprint(value % _MODULUS, self.records + other.records)
+
+    def __str__(self) -> str:
+        return f"{self.value:032x}"
+
+
+@dataclass
+class ShardStats:
+    """What was found while a shard was made, so that nothing has to be read again to tell it."""
+
+    found: str = ""
+    """The file's format and layout, in words."""
+    predictions: int | None = None
+    """Stored masks. None for raw text."""
+    unknown: int = 0
+    """Tokens that are the tokenizer's unknown token."""
+    dropped: int = 0
+    """Records without a token."""
+    skipped: int = 0
+    """Bad records."""
+    first_skipped: str = ""
+    longest: int = 0
+    lengths: list[int] = field(default_factory=lambda: [0] * 64)
+    """Entry i counts the records of more than 2^(i-1) and up to 2^i tokens."""
+
+
+class Shard:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            footer, size = _read_footer(path)
+            self.records = int(footer["records"])
+            self.layout: dict[str, dict[str, Any]] = footer["arrays"]
+            self.num_tokens: int = self.layout[TOKENS]["count"]
+            self.fingerprint = Fingerprint(int(footer["fingerprint"], 16), self.records)
+            self.other_fingerprints = {
+                name: Fingerprint(int(value, 16), self.records)
+                for name, value in footer.get("fingerprints", {}).items()
+            }
+            """Of the targets and the labels, which `fingerprint` leaves out."""
+            self.notes = ShardStats(**footer["notes"])
+            self.footer_digest = digest(footer)
+            self._check_layout(size)
+        except (OSError, ValueError, OverflowError, LookupError, TypeError, AttributeError, RecursionError):
+            raise UserError(
+                f"{path} is not a whole shard of tokens.", "In a cache, delete it. In a prepared store, copy it again."
+            ) from None
+
+    def _check_layout(self, size: int) -> None:
+        for name, at in self.layout.items():
+            if not re.fullmatch(r"[<|][iuf][1248]", at["dtype"]) or min(at["start"], at["count"]) < 0:
+                raise ValueError(name)
+            offsets = at if name.endswith(".offsets") else self.layout[f"{name}.offsets"]
+            if at["start"] + at["count"] * int(at["dtype"][2]) > size or offsets["count"] != self.records + 1:
+                raise ValueError(name)
+
+    def values(self, column: str = TOKENS) -> FileArray:
+        return _open(self)[column]
+
+    def offsets(self, column: str = TOKENS) -> FileArray:
+        """Record i has the values from offsets[i] to offsets[i + 1]."""
+        return _open(self)[f"{column}.offsets"]
+
+    def record(self, index: int, column: str = TOKENS) -> np.ndarray:
+        begin, end = self.offsets(column)[index : index + 2].tolist()
+        return self.values(column)[begin:end]
+
+
+class _RecordHashes:
+    def __init__(self) -> None:
+        self.value, self._open_record = 0, hashlib.blake2b(digest_size=16)
+
+    def update(self, values: np.ndarray, ends: np.ndarray) -> None:
+        start = 0
+        for end in ends.tolist():
+            self._open_record.update(values.data[start:end])
+            self.value = (self.value * _BASE + int.from_bytes(self._open_record.digest())) % _MODULUS
+            self._open_record, start = hashlib.blake2b(digest_size=16), end
+        self._open_record.update(values.data[start:])
+
+
+class ShardWriter:
+    """Streams columns to disk. A record may arrive in several calls."""
+
+    def __init__(self, path: Path, columns: Mapping[str, DTypeLike]) -> None:
+        self.columns, self.notes = columns, ShardStats()
+        self._files = ExitStack()
+        self._shard = self._files.enter_context(path.open("wb"))
+        self._dtypes = {name: np.dtype(dtype).newbyteorder("<") for name, dtype in columns.items()}
+        self._dtypes |= {f"{name}.offsets": np.dtype("<i8") for name in columns}
+        self._counts = dict.fromkeys(self._dtypes, 0)
+        # The tokens, by far the largest array, go straight to their place.
+        self._spools: dict[str, IO[bytes]] = {
+            name: self._shard if name == TOKENS else self._files.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
+            for name in self._dtypes
+        }
+        self._hashes = {name: _RecordHashes() for name in (TOKENS, TARGET, LABEL, LABEL_NAME) if name in columns}
+        self._last_end = 0
+        for name in columns:
+            self._append(f"{name}.offsets", [0])
+
+    @property
+    def num_tokens(self) -> int:
+        return self._counts[TOKENS]
+
+    def extend(self, column: str, values: ArrayLike, record_ends: ArrayLike) -> None:
+        """Add values. A record ends after each count in `record_ends`; values beyond the last stay open."""
+        ends = np.asarray(record_ends, np.int64)
+        self._append(f"{column}.offsets", ends + self._counts[column])
+        if column == TOKENS:
+            self._measure(ends + self.num_tokens)
+        if column in self._hashes:
+            self._hashes[column].update(np.ascontiguousarray(values, "<u4"), ends)
+        self._append(column, values)
+
+    def add(self, column: str, records: Sequence[np.ndarray | Sequence[int]]) -> None:
+        """Add whole records."""
+        if records:
+            self.extend(column, np.concatenate(records), np.cumsum([len(record) for record in records]))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        with self._files:
+            if error_type is None:
+                self._finish()
+
+    def _append(self, name: str, values: ArrayLike) -> None:
+        array = np.ascontiguousarray(values, self._dtypes[name])
+        self._spools[name].write(array.data)
+        self._counts[name] += len(array)
+
+    def _measure(self, ends: np.ndarray) -> None:
+        if len(lengths := np.diff(ends, prepend=self._last_end)):
+            self._last_end, self.notes.longest = int(ends[-1]), max(self.notes.longest, int(lengths.max()))
+            counts = np.bincount(np.frexp(lengths - 1)[1], minlength=len(self.notes.lengths))
+            self.notes.lengths = (counts + self.notes.lengths).tolist()
+
+    def _finish(self) -> None:
+        records = {count - 1 for name, count in self._counts.items() if name.endswith(".offsets")}
+        assert len(records) == 1, "every column needs an entry for every record"
+        arrays = {}
+        for name, spool in self._spools.items():
+            start = 0
+            if name != TOKENS:
+                self._shard.write(bytes(-self._shard.tell() % _ALIGNMENT))
+                start = self._shard.tell()
+                spool.seek(0)
+                shutil.copyfileobj(spool, self._shard)
+            arrays[name] = {"dtype": self._dtypes[name].str, "start": start, "count": self._counts[name]}
+        hashes = {name: f"{hashes.value:032x}" for name, hashes in self._hashes.items()}
+        footer = {"format": FORMAT, "records": records.pop(), "fingerprint": hashes.pop(TOKENS), "fingerprints": hashes}
+        encoded = json.dumps(footer | {"arrays": arrays, "notes": asdict(self.notes)}).encode()
+        self._shard.write(encoded + _TRAILER.pack(len(encoded), _MAGIC))
+
+
+def _read_footer(path: Path) -> tuple[dict[str, Any], int]:
+    """The footer, and the number of bytes before it."""
+    with path.open("rb") as file:
+        file.seek(-_TRAILER.size, 2)
+        length, magic = _TRAILER.unpack(file.read())
+        if magic != _MAGIC:
+            raise ValueError(magic)
+        size = file.seek(-_TRAILER.size - length, 2)
+        footer = json.loads(file.read(length))
+    refuse_newer(path, footer["format"], FORMAT)
+    return footer, size
+
+
+# A corpus may have more shards than a process may have open files.
+@functools.lru_cache(maxsize=512)
+def _open(shard: Shard) -> dict[str, FileArray]:
+    file = OpenFile(shard.path)
+    return {name: FileArray(file, at["dtype"], at["start"], at["count"]) for name, at in shard.layout.items()}

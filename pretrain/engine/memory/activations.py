@@ -1,0 +1,130 @@
+"""Measuring the memory of a forward and a backward pass: the real model and objective run on the `meta` device."""
+
+import copy
+import logging
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from pretrain.engine.memory.meta_device import META, LikeDevice, WithoutValues, tensors_in
+from pretrain.engine.settings import EngineSettings
+from pretrain.errors import brief
+from pretrain.models.batch import Example, PackedBatch
+from pretrain.models.substitution import substituted
+from pretrain.objectives.scoring import ModelWithLoss
+
+MOST_TOKENS = {"cpu": 4096, "cuda": 131_072}
+"""Larger micro-batches are no faster."""
+
+_CEILING_BYTES_PER_VALUE = 64
+_NEARLY_FULL = 0.9
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The peak in bytes, beside the weights and their summed gradients."""
+
+    base: float
+    per_token: float
+
+    def at(self, tokens: float) -> float:
+        return self.base + self.per_token * tokens
+
+
+def measure_activations(scorer: ModelWithLoss, settings: EngineSettings, kind: str, mean_length: float) -> Activations:
+    """The line through the peaks of one sequence and of the most tokens. It is the same at every start of a run."""
+    objective = scorer.objective
+    longest = objective.largest_example()
+
+    def peak(example: Example, rows: int) -> tuple[int, int]:
+        batch = PackedBatch.of([example] * rows, objective.terms)
+        return rows * example.length, peak_of_passes(scorer, batch, settings, kind)
+
+    examples = [longest]
+    if not scorer.model.is_packed and mean_length < _NEARLY_FULL * objective.max_length:
+        # DeBERTa keeps its position keys once for each row, so short rows cost more a token.
+        shorter = copy.copy(objective)
+        shorter.max_length = max(objective.shortest, round(mean_length))
+        examples.append(shorter.largest_example())
+    try:
+        fewest, least = peak(longest, 1)
+        points = [peak(example, max(2 * fewest, MOST_TOKENS[kind]) // example.length) for example in examples]
+    except Exception as error:  # noqa: BLE001 - without values, a user's loss or a rare family may fail in any way
+        log.warning("The activations' memory cannot be measured, and is left out of the estimate: %s", brief(error))
+        return Activations(0, 0)
+    per_token = max((size - least) / (tokens - fewest) for tokens, size in points)
+    return Activations(max(0, least - per_token * fewest), per_token)
+
+
+def activations_ceiling(scorer: ModelWithLoss) -> Activations:
+    """Far more than a built-in objective takes, and free to work out. If even this fits, measuring tells nothing new.
+
+    It allows each token 16 fp32 copies of the longest side of every parameter, in every layer, and as many of each
+    head's scores, also over relative positions.
+    """
+    config, parameters = scorer.model.stock.config, list(scorer.parameters())
+    widths = sum(max(parameter.shape, default=1) for parameter in parameters)
+    scores = config.num_attention_heads * (scorer.objective.max_length + getattr(config, "max_position_embeddings", 0))
+    per_token = _CEILING_BYTES_PER_VALUE * config.num_hidden_layers * (widths + scores)
+    return Activations(_CEILING_BYTES_PER_VALUE * sum(parameter.numel() for parameter in parameters), per_token)
+
+
+def peak_of_passes(scorer: ModelWithLoss, batch: PackedBatch, settings: EngineSettings, kind: str) -> int:
+    """The most bytes that are alive at once, whether autograd keeps them, a `ctx` does, or they are only passing."""
+    like_device = LikeDevice(kind, settings.dtype if settings.autocast else None, scorer.model.is_packed)
+    live = _LiveBytes()
+    with (
+        substituted(scorer, lambda p: torch.empty(p.shape, dtype=settings.weight_dtype, device=META), _without_values),
+        torch.random.fork_rng(devices=[]),
+        torch.enable_grad(),
+        like_device,
+        live,
+    ):
+        torch.default_generator.manual_seed(0)  # some families skip layers at random
+        scorer.objective = copy.copy(scorer.objective)  # which may cache tensors on the device that it sees
+        scorer(batch.to(META), False)[0].sum().backward()
+    return live.peak
+
+
+def _without_values(buffer: torch.Tensor) -> torch.Tensor:
+    return buffer.to(META)
+
+
+def _layout(tensor: torch.Tensor) -> tuple:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_meta
+
+
+class _LiveBytes(WithoutValues):
+    """Counts each storage from the operator that makes it until it is freed. Views cost nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._now = self.peak = 0
+        self._layouts: dict[str, tuple] = {}
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence = (), kwargs: Mapping | None = None) -> Any:
+        if operator.is_view:
+            return operator(*args, **kwargs or {})
+        # PyTorch works most shapes out in Python, slowly, and every layer asks the same.
+        call = repr((operator, tree_map_only(torch.Tensor, _layout, (args, kwargs))))
+        if layout := self._layouts.get(call):
+            result = torch.empty_strided(*layout[:2], dtype=layout[2], device=META)
+        else:
+            result = super().__torch_dispatch__(operator, types, args, kwargs)
+        given = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
+        for storage in {tensor.untyped_storage() for tensor in tensors_in(result) if tensor.is_meta} - given:
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+            if isinstance(result, torch.Tensor):
+                self._layouts[call] = _layout(result)
+        return result
+
+    def _add(self, size: int) -> None:
+        self._now += size
+        self.peak = max(self.peak, self._now)

@@ -1,0 +1,1 @@
+"""Scoring a model on validation data: its loss, task metrics, likelihoods and a linear probe."""

@@ -1,0 +1,112 @@
+"""Pseudo-likelihood: each token of a sample is masked and predicted in a sequence of its own.
+
+That favours a fine vocabulary, since the other pieces of a word give the masked one away. So the figure per byte also
+masks the rest of the word: the pieces' probabilities then multiply to that of the whole word.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pretrain.build.inputs import Inputs
+from pretrain.data.stream.order import Permutation
+from pretrain.data.text_samples import sample_pieces, tokenize
+from pretrain.evaluation.evaluator import Evaluator
+from pretrain.models.batch import Example, Targets
+from pretrain.objectives.examples import Examples
+from pretrain.objectives.texts.windows import wrap
+from pretrain.objectives.words import WordFinder
+from pretrain.tokenization.tokenizer import corpus_encoder
+
+_BYTES_PER_TOKEN = 4
+_BITS_PER_LOST_BYTE = 8
+
+
+class _Gap(NamedTuple):
+    """The first of the masked tokens is predicted."""
+
+    row: Example
+    begin: int
+    end: int
+
+
+class _Gaps:
+    def __init__(self, gaps: Sequence[_Gap], mask_id: int | None) -> None:
+        self._gaps, self._mask_id = gaps, mask_id
+        self.tokens_per_epoch: float = sum(gap.row.length for gap in gaps)
+
+    def __len__(self) -> int:
+        return len(self._gaps)
+
+    def length(self, index: int, epoch: int) -> int:
+        return self._gaps[index].row.length
+
+    def build(self, index: int, epoch: int) -> Example:
+        row, begin, end = self._gaps[index]
+        shown = row.input_ids.copy()
+        shown[begin:end] = self._mask_id
+        return Example(shown, {"mlm": Targets(np.array([begin]), row.input_ids[[begin]])}, row.second_segment)
+
+
+class Likelihood:
+    def __init__(self, evaluator: Evaluator, inputs: Inputs, sample_bytes: int) -> None:
+        self._evaluator, self._inputs, self._sample_bytes = evaluator, inputs, sample_bytes
+        self._vocabulary = inputs.vocabulary
+
+    def of_text(self, texts: Iterable[str]) -> dict[str, float]:
+        """What the tokenizer loses costs the model nothing, so it is charged as if it were spelt out."""
+        pieces, tokenizer = sample_pieces(texts, self._sample_bytes), self._inputs.tokenizer
+        encoder, _ = corpus_encoder(tokenizer)
+        encoded = [tokenize(encoder, tokenizer.unk_token_id, piece) for piece in pieces]
+        width = self._inputs.objective.max_length - 1 - self._vocabulary.has_start
+        windows = (one.ids[start : start + width] for one in encoded for start in range(0, len(one.ids), width))
+        find_words, words = WordFinder(self._vocabulary, None), []
+        for row in (Example(wrap(self._vocabulary, window)) for window in windows):
+            starts = find_words(row.input_ids)
+            words += [gap._replace(end=gap.end + int(starts[gap.end :].argmax())) for gap in self._singles(row)]
+        # For a word's last piece the two ways of masking are the same.
+        last = self._loss([gap for gap in words if gap.end == gap.begin + 1])
+        earlier = [gap for gap in words if gap.end > gap.begin + 1]
+        by_token = last + self._loss([gap._replace(end=gap.begin + 1) for gap in earlier])
+        size = sum(len(piece.encode()) for piece in pieces)
+        unknown, altered = sum(one.unknown_bytes for one in encoded), sum(one.altered_bytes for one in encoded)
+        bits = (last + self._loss(earlier)) / math.log(2) + _BITS_PER_LOST_BYTE * (unknown + altered)
+        return {
+            "pseudo_perplexity": _perplexity(by_token, len(words)),
+            "bits_per_byte": bits / size,
+            "unknown_share": unknown / size,
+            "altered_share": altered / size,
+            "sample_bytes": size,
+        }
+
+    def of_examples(self, examples: Examples) -> dict[str, float]:
+        """For tokens whose text is not at hand."""
+        singles: list[_Gap] = []
+        for row in _restored(examples):
+            if len(singles) * _BYTES_PER_TOKEN >= self._sample_bytes:
+                break
+            singles += self._singles(row)
+        return {"pseudo_perplexity": _perplexity(self._loss(singles), len(singles))}
+
+    def _singles(self, row: Example) -> list[_Gap]:
+        """The unknown token is a special one, so the model gets no credit for predicting it."""
+        return [_Gap(row, at, at + 1) for at in np.flatnonzero(~self._vocabulary.is_special[row.input_ids]).tolist()]
+
+    def _loss(self, gaps: Sequence[_Gap]) -> float:
+        return self._evaluator.outcome(_Gaps(gaps, self._vocabulary.mask_id)).scores.loss_sums[0]
+
+
+def _restored(examples: Examples) -> Iterator[Example]:
+    """Shuffled, and without their masks."""
+    order = Permutation(len(examples), "sample")
+    for example in (examples.build(order[turn], 0) for turn in range(len(examples))):
+        ids, (positions, labels) = example.input_ids.copy(), example.targets["mlm"]
+        ids[positions] = labels
+        yield Example(ids, {}, example.second_segment)
+
+
+def _perplexity(loss: float, count: int) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(loss / count)) if count else math.nan

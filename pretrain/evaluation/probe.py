@@ -1,0 +1,50 @@
+"""A linear probe: how well a classifier does on the model's mean states, with the model left as it is."""
+
+import functools
+import math
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from pretrain.data.stream.order import Permutation
+from pretrain.evaluation.evaluator import Evaluator
+from pretrain.models.batch import Example, PackedBatch
+from pretrain.models.packed import PackedModel
+from pretrain.objectives.examples import Examples, ListedExamples
+
+_MOST_RECORDS = 4096
+_SCORED_SHARE = 0.25
+
+
+def probe_accuracy(evaluator: Evaluator, examples: Examples) -> float:
+    """Ridge regression has a closed form, so the probe needs no rate, no seed and little time."""
+    from sklearn.linear_model import RidgeClassifier
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    order = Permutation(len(examples), "probe")
+    chosen = [examples.build(order[turn], 0) for turn in range(min(len(examples), _MOST_RECORDS))]
+    labels = np.concatenate([example.targets["cls"].labels for example in chosen])
+    unlabelled = ListedExamples([Example(example.input_ids, {}, example.second_segment) for example in chosen])
+    states = np.stack(evaluator.for_each(unlabelled, functools.partial(mean_states, evaluator.model)), dtype=float)
+    if not evaluator.ranks.is_main or not np.isfinite(states).all():
+        return math.nan  # only the main rank reports
+    scored = int(_SCORED_SHARE * len(chosen))
+    with warnings.catch_warnings(action="ignore"):  # about classes with few records
+        classifier = make_pipeline(StandardScaler(), RidgeClassifier()).fit(states[scored:], labels[scored:])
+        return float(classifier.score(states[:scored], labels[:scored]))
+
+
+def mean_states(model: PackedModel, batch: PackedBatch) -> list[np.ndarray]:
+    """For each sequence, the mean of the last layer over its tokens."""
+    outputs: list[Any] = []
+    with ExitStack() as hooks:
+        hooks.enter_context(model.stock.base_model.register_forward_hook(lambda *call: outputs.append(call[-1])))
+        if (projection := model.stock.get_output_embeddings()) is not None:  # nobody wants these logits
+            hooks.enter_context(projection.register_forward_pre_hook(lambda _, inputs: inputs[0][..., :0, :]))
+        model(batch, torch.arange(len(batch.input_ids), device=batch.input_ids.device))
+    states = outputs[0]["last_hidden_state"][0].float()  # by now that of the positions, in a padded batch too
+    return list(torch.stack([part.mean(0) for part in states.split(batch.boundaries.lengths)]).cpu().numpy())

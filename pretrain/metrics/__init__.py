@@ -1,0 +1,1 @@
+"""Where a run's metrics and messages go: files, trackers and the console."""

@@ -1,0 +1,1 @@
+"""Attention kernels for packed rows, and choosing one."""

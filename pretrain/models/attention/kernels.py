@@ -1,0 +1,161 @@
+"""Attention that stays within each sequence of a packed row.
+
+Kernels take and give [T, heads, head size]. `reach` is how far a token sees to either side, or None for no limit.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+import transformers
+from torch.nn import functional
+
+from pretrain.models.attention.cpu import CpuAttention
+from pretrain.models.batch import Boundaries
+from pretrain.models.optimized.dropout import dropout
+
+IMPLEMENTATION = "pretrain_packed"
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float
+    dropout: float = 0.0
+    reach: int | None = None
+    causal: bool = False
+
+
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Boundaries, Options], torch.Tensor]
+
+
+def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
+    """The operator beneath torch's `varlen_attn`, which itself has no dropout."""
+    if rows.prefixes:
+        return sdpa(q, k, v, rows, options)
+    window = {} if options.reach is None else {"window_size_left": options.reach, "window_size_right": options.reach}
+    return torch.ops.aten._flash_attention_forward(
+        *(q, k, v, rows.offsets, rows.offsets, rows.longest, rows.longest, options.dropout, options.causal, False),
+        scale=options.scale,
+        **window,
+    )[0]
+
+
+def efficient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
+    """For fp32, and for cards older than Ampere."""
+    if options.reach is not None or options.dropout or rows.prefixes:
+        # Its window is causal only. With boundaries, its two passes are not known to drop the same weights.
+        return sdpa(q, k, v, rows, options)
+    return torch.ops.aten._efficient_attention_forward(
+        *(q[None], k[None], v[None], None, rows.offsets, rows.offsets, rows.longest, rows.longest),
+        dropout_p=0.0,
+        custom_mask_type=int(options.causal),
+        compute_log_sumexp=q.requires_grad,
+        scale=options.scale,
+    )[0][0]
+
+
+def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
+    """PyTorch's kernel, where no faster one is at hand."""
+    if q.device.type == "cpu" and (options.dropout or q.dtype == torch.bfloat16):
+        if rows.prefixes or not q.shape == k.shape == v.shape:  # some families' heads share their keys
+            return plain(q, k, v, rows, options)
+        visible = partial(_visible, options=options, device=q.device)
+        return CpuAttention.apply(q, k, v, rows.runs, options.scale, options.dropout, visible)
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:
+        return functional.scaled_dot_product_attention(q, k, v, seen, options.dropout, scale=options.scale)
+
+    return _run_by_run(attend, q, k, v, rows, options)
+
+
+def plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
+    """Written out, as the measure for the others."""
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:
+        scores = (q * options.scale) @ k.transpose(-1, -2)
+        if seen is not None:
+            scores = scores.masked_fill(~seen, -torch.inf)
+        return dropout(scores.softmax(-1), options.dropout) @ v
+
+    return _run_by_run(attend, q, k, v, rows, options)
+
+
+KERNELS: dict[str, Kernel] = {"flash": flash, "efficient": efficient, "sdpa": sdpa, "plain": plain}
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new shape, and shapes change with every micro-batch.
+
+    This must span the backward pass too, in which activation checkpointing runs attention again.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def _run_by_run(
+    attend: Callable[..., torch.Tensor],
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    rows: Boundaries,
+    options: Options,
+) -> torch.Tensor:
+    sizes = [count * length for count, length in rows.runs]
+    outputs, prefixes = [], iter(rows.prefixes or ())
+    for (count, length), *parts in zip(rows.runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+        batched = [part.unflatten(0, (count, length)).transpose(1, 2) for part in parts]
+        seen = _visible(length, options, q.device)
+        if rows.prefixes:
+            at = torch.arange(length, device=q.device)
+            ends = torch.tensor(list(islice(prefixes, count))).to(q.device, non_blocking=True)
+            allowed = (at < ends[:, None, None, None]) | (at <= at[:, None])
+            seen = allowed if seen is None else allowed & seen
+        outputs.append(attend(*batched, seen).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _visible(length: int, options: Options, device: torch.device) -> torch.Tensor | None:
+    reach = length if options.reach is None else options.reach
+    if reach >= length - 1 and not options.causal:
+        return None
+    return torch.ones(length, length, dtype=torch.bool, device=device).triu(-reach).tril(0 if options.causal else reach)
+
+
+@torch.compiler.disable
+def packed_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    packed_boundaries: Boundaries,
+    packed_kernel: Kernel,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    # transformers counts the token itself in the window.
+    limited = sliding_window is not None and sliding_window < packed_boundaries.longest
+    options = Options(
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        dropout=dropout,
+        reach=sliding_window - 1 if sliding_window and limited else None,
+        causal=getattr(module, "is_causal", False),
+    )
+    # Under autocast, rotary positions leave queries and keys in fp32.
+    q, k, v = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    return packed_kernel(q, k, v, packed_boundaries, options)[None], None
+
+
+transformers.AttentionInterface.register(IMPLEMENTATION, packed_attention)

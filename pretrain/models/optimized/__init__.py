@@ -1,0 +1,1 @@
+"""Faster modules with the parameters, outputs and gradients of the stock modules that they replace."""

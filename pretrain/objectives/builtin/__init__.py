@@ -1,0 +1,1 @@
+"""The objectives that `objective.name` can choose, a module each."""

@@ -1,0 +1,16 @@
+"""Masked language modelling on windows of a document: `[CLS] window [SEP]`."""
+
+import numpy as np
+
+from pretrain.models.batch import Example
+from pretrain.objectives.base import Objective
+from pretrain.objectives.texts.windows import Text
+
+
+class MaskedLM(Objective):
+    needs_mask_token = True
+    length_change = 0
+
+    def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
+        input_ids, targets = self.mask(text, rng)
+        return Example(input_ids, {"mlm": targets}, text.second_segment)

@@ -1,0 +1,1 @@
+"""The clean texts that objectives turn into examples."""

@@ -1,0 +1,191 @@
+"""What a run will cost. The model is built without storage, and sized by the rules that training uses."""
+
+import functools
+import logging
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from pretrain.build.inputs import Inputs
+from pretrain.build.intervals import Intervals
+from pretrain.build.starting_point import StartingPoint
+from pretrain.checkpoints.finding import is_checkpoint_or_run
+from pretrain.compress.compressor import Compressor
+from pretrain.config.experiment import Experiment, OptimizerConfig, StartConfig
+from pretrain.config.parsing import checked_copy
+from pretrain.config.validation import validate
+from pretrain.distributed import ALONE
+from pretrain.engine.model_transform import ModelTransform
+from pretrain.engine.optimizers import state_values
+from pretrain.engine.schedules import make_schedule
+from pretrain.engine.settings import DTYPE_NAMES, EngineSettings
+from pretrain.errors import UserError, redact
+from pretrain.metrics import formatting
+from pretrain.metrics.console import Console
+from pretrain.models.adapting import untie
+from pretrain.models.building import build_model
+from pretrain.models.exporting import EXTRA
+from pretrain.models.flops import flops_per_token
+from pretrain.planning.data_survey import Survey, survey
+from pretrain.planning.layouts import Layout, Layouts
+from pretrain.planning.machine import Machine
+
+
+def plan(experiment: Experiment, count: int | None, gpu: str | None, peak_share: float) -> dict[str, Any]:
+    """The figures, as `--json` prints them."""
+    experiment = checked_copy(experiment)
+    validate(experiment)
+    machine = Machine.find(count, gpu, experiment.device)
+    settings = EngineSettings.resolve(experiment, machine.ranks, machine.fastest)
+    validate(experiment)  # again, with the JSON's values
+    make_schedule(experiment, settings.json_file, Intervals.of(experiment, 1).length, 1)
+    with Console(sys.stderr), tempfile.TemporaryDirectory() as scratch:
+        logging.getLogger("pretrain").setLevel(logging.WARNING)  # progress on a sample is no news
+        notes = _without_future_checkpoint(experiment)
+        origin = StartingPoint.of_new_run(experiment, ALONE)
+        data = survey(experiment, origin, Path(scratch))
+        wrapper = _wrapper(experiment, data.inputs)
+        build = functools.partial(_without_storage, data.inputs, experiment, wrapper)
+        model = build()
+    batch, label_share = experiment.batch, data.inputs.objective.label_share
+    step_tokens = batch.tokens or (batch.sequences or 1) * data.mean_length
+    length = _length(experiment, data, step_tokens)
+    if length["steps"]:
+        wrapper.plan(length["steps"])
+    layouts = Layouts(
+        experiment, machine, model, build, data.inputs.objective, data.mean_length, step_tokens, length["steps"]
+    )
+    layout, advice = layouts.of(settings, batch.micro_tokens), layouts.recommended()
+    per_token = flops_per_token(model, data.mean_length, label_share)
+    peak, ranks = machine.peak_flops(settings.dtype), machine.ranks.size
+    rate = ranks * peak * peak_share / (4 / 3 if settings.activation_checkpointing else 1)
+    sending = layout.communication_bytes / machine.link_bytes_per_second
+    steps, tokens = length["steps"], length["tokens"]
+    notes += data.notes + _assumptions(experiment, machine, settings, peak, peak_share)
+    notes += _left_behind(settings, advice[1].settings) if advice else []
+    return {
+        "model": redact(experiment.model.name or origin.model_name),
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "data": data.basis,
+        **length,
+        "tokens_per_step": round(step_tokens),
+        "flops_per_token": round(per_token),
+        "flops": tokens and float(tokens * per_token),
+        "device": machine.name,
+        "ranks": ranks,
+        "device_memory_bytes": machine.memory,
+        "precision": DTYPE_NAMES[settings.dtype],
+        **_described(layout),
+        "stages": list(map(_described, layouts.by_stage(layout))),
+        "checkpoint_bytes": _checkpoint_bytes(model, experiment.optimizer),
+        "seconds_per_step": step_tokens * per_token / rate + sending,
+        "seconds": tokens and tokens * per_token / rate + steps * sending,
+        "recommended": advice and _recommendation(experiment, *advice),
+        "assumptions": list(map(redact, notes)),
+    }
+
+
+def _without_future_checkpoint(experiment: Experiment) -> list[str]:
+    """A second phase may be planned before the first has run."""
+    name = experiment.start.checkpoint
+    if not name or is_checkpoint_or_run(name):
+        return []
+    if not experiment.model.name:
+        raise UserError(
+            f"start.checkpoint: {name} holds no checkpoint, so the model is unknown.",
+            "To plan ahead of that run, name its model, as in --model.name bert-base.",
+        )
+    experiment.start = StartConfig()
+    return [f"start.checkpoint: {name} holds no checkpoint yet. Its model is taken to be model.name."]
+
+
+def _wrapper(experiment: Experiment, inputs: Inputs) -> ModelTransform:
+    if not experiment.compress.width:
+        return ModelTransform()
+    return Compressor(experiment.compress, inputs.config, experiment.optimizer.lr or 0.0, ALONE)
+
+
+def _without_storage(inputs: Inputs, experiment: Experiment, wrapper: ModelTransform) -> transformers.PreTrainedModel:
+    with torch.device("meta"):
+        model = build_model(inputs.model_class, inputs.config, seed=0)
+        if experiment.model.overrides.get("tie_word_embeddings") is False:
+            untie(model, ["lm_head.weight"])
+        if extra := inputs.objective.extra_modules(model, None):
+            setattr(model, EXTRA, torch.nn.ModuleDict(extra))
+        wrapper.wrap(model)
+    return model
+
+
+def _length(experiment: Experiment, data: Survey, step_tokens: float) -> dict[str, Any]:
+    epoch = data.order.position_after(1) * data.mean_length if data.order else None
+    intervals, batch, mean = Intervals.of(experiment, data.order or 1), experiment.batch, data.mean_length
+    length, ramp = intervals.length, intervals.ramp
+    if not epoch and length.unit == "examples":
+        return dict.fromkeys(["steps", "tokens", "epochs", "tokens_per_epoch"])
+    steps = intervals.expected_steps(batch, mean)
+    tokens = length.amount * (mean if length.unit == "examples" else 1)
+    if length.unit == "steps":
+        ramp_steps = min(steps, ramp.amount if ramp.unit == "steps" else ramp.amount / step_tokens)
+        lost_to_ramp = (1 - batch.ramp_from) * (ramp_steps + 1) / 2 if ramp_steps else 0
+        left_over = mean / 2 if batch.tokens else 0  # the sequence that does not fit waits for the next step
+        tokens = max(steps * mean, step_tokens * (steps - lost_to_ramp) - steps * left_over)
+    return {
+        "steps": steps,
+        "tokens": round(tokens),
+        "epochs": epoch and tokens / epoch,
+        "tokens_per_epoch": epoch and round(epoch),
+    }
+
+
+def _described(layout: Layout) -> dict[str, Any]:
+    own = {name: value for name, value in vars(layout).items() if name != "settings"}
+    return {"stage": layout.settings.stage, "activation_checkpointing": layout.settings.activation_checkpointing} | own
+
+
+def _recommendation(experiment: Experiment, json_name: str, layout: Layout) -> dict[str, Any]:
+    """With the flags that turn the experiment into it."""
+    flags, recomputes = ["--deepspeed", json_name], layout.settings.activation_checkpointing
+    if recomputes != experiment.model.activation_checkpointing:
+        flags += ["--model.activation_checkpointing", str(recomputes).lower()]
+    if experiment.batch.micro_tokens:
+        flags += ["--batch.micro_tokens", "null"]
+    return {"deepspeed": json_name, "flags": flags} | _described(layout)
+
+
+def _left_behind(own: EngineSettings, shipped: EngineSettings) -> list[str]:
+    """What the experiment's JSON decides beside the layout, so that the recommended one would train otherwise."""
+    keys = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
+    lost = [key for key in keys if own.json_file.get(key) is not None]
+    lost += [f"gradient_clipping of {own.clipping:g}"] * (own.clipping != shipped.clipping)
+    lost += [f"precision of {DTYPE_NAMES[own.dtype]}"] * (own.dtype != shipped.dtype)
+    return [f"The recommended JSON lacks this one's {', '.join(lost)}. To train the same, copy that."] * bool(lost)
+
+
+def _checkpoint_bytes(model: transformers.PreTrainedModel, optimizer: OptimizerConfig) -> int:
+    """The weights and the optimizer's moments, in fp32."""
+    return 4 * (sum(parameter.numel() for parameter in model.parameters()) + state_values(model, optimizer))
+
+
+def _assumptions(
+    experiment: Experiment, machine: Machine, settings: EngineSettings, peak: float, peak_share: float
+) -> list[str]:
+    is_cpu, precision = machine.ranks.device.type == "cpu", DTYPE_NAMES[settings.dtype]
+    source = "its data sheet's peak" if machine.sheet else "the rate of a plain matrix product, timed just now"
+    notes = [
+        "FLOPs count the products of the forward and the backward pass, at the mean length of a sequence.",
+        f"Time assumes that each device reaches {peak_share:.0%} (--peak_share) of {peak / 1e12:.3g} TFLOP/s in "
+        f"{precision}: {source}. It leaves out starting, evaluating and saving.",
+        "Memory is the process's peak, libraries included."
+        if is_cpu
+        else "Memory counts the tensors of a step without a device. Neither it nor the share was measured on a GPU.",
+    ]
+    if machine.ranks.size > 1:
+        link = formatting.count(machine.link_bytes_per_second / 1e9)
+        notes.append(f"Traffic assumes a ring, {link} GB/s from each device, and no overlap with computing.")
+    if experiment.compress.width:
+        notes.append("Parameters include the compactors. FLOPs and time are those of the wide model without them.")
+    return notes

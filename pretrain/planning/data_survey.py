@@ -1,0 +1,116 @@
+"""What a plan knows of the data: all of it if that is quick, else what a sample shows, else nothing."""
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pretrain.build.data import mixed
+from pretrain.build.inputs import Inputs
+from pretrain.build.starting_point import StartingPoint
+from pretrain.config.experiment import DataConfig, Experiment, as_list
+from pretrain.data.file_patterns import find_files
+from pretrain.data.readers.base import ReadOptions
+from pretrain.data.store.source import is_store
+from pretrain.data.stream.mixing import Mixture, Order
+from pretrain.data.stream.order import Stream
+from pretrain.errors import PretrainError, UserError
+from pretrain.objectives import find_objective
+from pretrain.planning import samples
+from pretrain.storage.cache import Cache
+from pretrain.storage.remote import stage
+from pretrain.tokenization.tokenizer import load_tokenizer
+
+
+@dataclass(frozen=True)
+class Survey:
+    inputs: Inputs
+    basis: Literal["counted", "sampled", "assumed"]
+    mean_length: float
+    order: Order | None
+    notes: list[str]
+
+
+class _NotCached(Exception):
+    pass
+
+
+class _AsItIs(Cache):
+    """Makes nothing that takes reading or fetching a corpus."""
+
+    def _make(self, path: Path, make: Callable[[Path], object], wait: bool) -> Path:
+        if not path.exists() and path.parts[-3] not in ("indexes", "classes", "folders"):
+            raise _NotCached
+        return super()._make(path, make, wait)
+
+
+def survey(experiment: Experiment, origin: StartingPoint, scratch: Path) -> Survey:
+    experiment = copy.deepcopy(experiment)
+    data, cache = experiment.data, Cache(experiment.data.cache)
+    data.holdout, data.eval = 0.0 if data.eval else data.holdout, []
+    entries = as_list(data.train)
+    groups = [[entry] for entry in entries] if entries and (data.weights or data.temperature) else [entries]
+    try:
+        sources = [find_files(group, "data.train", cache.folder) for group in groups]
+    except PretrainError as error:
+        return _assumed(experiment, origin, scratch, error)
+    is_small = sum(file.size for files in sources for file in files) <= samples.SAMPLE_CHARACTERS
+    try:
+        inputs = Inputs(experiment, origin.model_name, origin.folder, cache=cache if is_small else _AsItIs(data.cache))
+        read = inputs.read_data()
+        return Survey(inputs, "counted", read.mean_length, read.order, [])
+    except (_NotCached, UserError):  # such as a disk without room for the tokens. A wrong setting comes up again.
+        if is_small:
+            raise
+    options = ReadOptions.of(data, find_objective(experiment.objective.name).needs_column)
+    sample, shares = copy.deepcopy(experiment), []
+    sample.data.train, sample.data.holdout, sample.data.cache = [], 0.0, str(scratch / "cache")
+    try:
+        for number, (group, files) in enumerate(zip(groups, sources, strict=True)):
+            is_prepared, folder = all(map(is_store, files)), scratch / f"source{number}"
+            shares.append(1.0 if is_prepared else samples.write_sample(files, options, folder))
+            sample.data.train += group if is_prepared else map(str, sorted(folder.iterdir()))
+            if not is_prepared and len(groups) > 1:  # an entry is a source
+                sample.data.train[number:] = [str(folder)]
+        return _sampled(sample, origin, shares)
+    except PretrainError as error:
+        return _assumed(experiment, origin, scratch, error)
+
+
+def _sampled(sample: Experiment, origin: StartingPoint, shares: list[float]) -> Survey:
+    inputs = Inputs(sample, origin.model_name, origin.folder)
+    read = inputs.read_data()
+    streams = read.order.streams if isinstance(read.order, Mixture) else [read.order]
+    whole = [Stream(round(one.position_after(1) / share), 0) for one, share in zip(streams, shares, strict=True)]
+    notes = [f"The data's size is scaled up from a sample of {read.whole.num_tokens:,} tokens. `prepare` counts it."]
+    return Survey(inputs, "sampled", read.mean_length, mixed(whole, sample), notes + _full_vocabulary(inputs, sample))
+
+
+def _assumed(experiment: Experiment, origin: StartingPoint, scratch: Path, cause: PretrainError) -> Survey:
+    notes = [f"The data is not counted, and every sequence is taken to be full. {cause.problem}"]
+    stand_in, tokenizer = scratch / "stand-in.jsonl", experiment.tokenizer
+    stand_in.write_text(json.dumps({"text": "a", "target": "a", "label": "a"}) + "\n")
+    if tokenizer.name:
+        try:
+            name = stage(tokenizer.name, "tokenizer.name", Cache(experiment.data.cache))
+            load_tokenizer(name, tokenizer.lowercase, tokenizer.kind)
+        except UserError as error:
+            notes.append(f"The tokenizer is not at hand. {error.problem}")
+            tokenizer.name = None
+    if not tokenizer.name:
+        tokenizer.kind = tokenizer.lowercase = None
+    length = experiment.data.max_length
+    experiment.data = DataConfig(train=str(stand_in), max_length=length, cache=str(scratch / "cache"))
+    inputs = Inputs(experiment, origin.model_name, origin.folder)
+    return Survey(inputs, "assumed", length, None, notes + _full_vocabulary(inputs, experiment))
+
+
+def _full_vocabulary(inputs: Inputs, experiment: Experiment) -> list[str]:
+    """A sample yields fewer pieces than the corpus will."""
+    if not inputs.tokenizer_origin.startswith("learnt"):
+        return []
+    if experiment.tokenizer.kind != "char":
+        inputs.config.vocab_size = max(inputs.config.vocab_size, experiment.tokenizer.vocab_size)
+    return [f"The vocabulary is taken to have {inputs.config.vocab_size:,} pieces."]

@@ -1,0 +1,64 @@
+"""A plan, for a person to read."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from pretrain.metrics.formatting import count, duration, size, table
+from pretrain.storage.text import printable
+
+_WIDTH = 110
+
+
+def as_text(plan: Mapping[str, Any]) -> str:
+    about = "" if plan["data"] == "counted" else "~"
+    epoch = f"{about}{count(plan['tokens_per_epoch'])} tokens an epoch, {plan['data']}"
+    passes = f", ~{count(plan['epochs'])} epochs" if plan["epochs"] else ""
+    each = size(plan["device_memory_bytes"])
+    has_length = plan["steps"] is not None
+    rows = {
+        "Model": f"{plan['model']}, {plan['parameters']:,} parameters",
+        "Data": epoch if plan["tokens_per_epoch"] else "not counted",
+        "Length": f"~{count(plan['tokens'])} tokens in {plan['steps']:,} steps{passes}"
+        if has_length
+        else "unknown: it is given in epochs. Set steps or tokens to see the totals",
+        "Batch": f"~{plan['tokens_per_step']:,} tokens a step, {_micro_batches(plan)}",
+        "Work": f"~{plan['flops_per_token']:.3g} FLOPs a token"
+        + (f", ~{plan['flops']:.3g} in all" if has_length else ""),
+        "Hardware": f"{plan['ranks']} x {plan['device']}, {each} each, {plan['precision']}",
+        "Time": f"~{plan['seconds_per_step']:.3g} s a step"
+        + (f", ~{duration(plan['seconds'])} in all" if has_length else ""),
+        "Checkpoint": f"~{size(plan['checkpoint_bytes'])}",
+    }
+    stages = [["ZeRO", "", "memory a device", "of which state", "sent a step"]] + [
+        [
+            str(row["stage"]),
+            ", ".join(["as set"] * (row["stage"] == plan["stage"]) + ["does not fit"] * (not row["fits"])),
+            *(
+                f"~{size(row[key])}" if row[key] else "-"
+                for key in ("memory_bytes", "state_bytes", "communication_bytes")
+            ),
+        ]
+        for row in plan["stages"]
+    ]
+    notes = [
+        textwrap.fill(printable(note), _WIDTH, initial_indent="- ", subsequent_indent="  ", break_long_words=False)
+        for note in plan["assumptions"]
+    ]
+    parts = table(list(rows.items()), 2), table(stages, 2), _advice(plan["recommended"])
+    return "\n\n".join([*parts, "\n".join(["~ marks an estimate.", *notes])])
+
+
+def _micro_batches(layout: Mapping[str, Any]) -> str:
+    number = layout["accumulation"]
+    return f"{number} micro-batch{'es' * (number > 1)} of ~{layout['micro_tokens']:,} on each device"
+
+
+def _advice(best: Mapping[str, Any] | None) -> str:
+    if not best:
+        return "No shipped JSON fits. Use more or larger devices, or lower data.max_length."
+    return (
+        f"Recommended: {' '.join(best['flags'])}\n"
+        f"             Accumulation {best['accumulation']}, which training finds by itself: {_micro_batches(best)}, "
+        f"in ~{size(best['memory_bytes'])}."
+    )

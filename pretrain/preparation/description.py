@@ -1,0 +1,76 @@
+"""What `prepare` found, for a person to read."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import transformers
+
+from pretrain.build.data import Data
+from pretrain.data.store.shard import TARGET
+from pretrain.data.store.source import Source
+from pretrain.data.stream.mixing import Mixture
+from pretrain.models.batch import Example
+from pretrain.storage.text import printable
+
+_BAR = 40
+_EXAMPLES = 3
+_EXAMPLE_TOKENS = 64
+
+
+def source_rows(data: Data) -> dict[str, str]:
+    """Without any of the text, so that a run's log may hold them."""
+    if not isinstance(data.order, Mixture):
+        return {"Format": data.sources[0].found}
+    return {
+        f"Source {number}": f"{source.name}: {share:.1%} of the sequences, {source.corpus.num_tokens:,} tokens; "
+        f"{source.found}"
+        for number, (source, share) in enumerate(zip(data.sources, data.order.shares, strict=True))
+    }
+
+
+def describe(data: Data, tokenizer: transformers.PreTrainedTokenizerBase, stores: list[str]) -> str:
+    whole, notes = data.whole, [shard.notes for source in data.sources for shard in source.shards]
+    counts = {
+        "examples" if all(source.corpus.is_ready_made for source in data.sources) else "documents": whole.num_documents,
+        "tokens": whole.num_tokens,
+        "stored predictions": sum(one.predictions or 0 for one in notes),
+        "target tokens": sum(map(_target_tokens, data.sources)),
+        "empty records dropped": sum(one.dropped for one in notes),
+        "bad records skipped": sum(one.skipped for one in notes),
+    }
+    rows = {
+        "Data": ", ".join(f"{count:,} {name}" for name, count in counts.items() if count),
+        **source_rows(data),
+        "Unknown": f"{sum(one.unknown for one in notes) / whole.num_tokens:.2%} of the tokens",
+        "Sequences": f"{data.order.position_after(1):,} an epoch, {data.held_out.num_tokens:,} tokens held out",
+        "Fingerprint": whole.fingerprint,
+        "Store": ", ".join(stores),
+    }
+    lines = [f"{name:<12} {text}" for name, text in rows.items()]
+    lines += ["", "Records by their length in tokens", *_histogram(np.sum([one.lengths for one in notes], axis=0))]
+    lines += ["", "The first examples, with {what the model sees -> what it predicts}"]
+    lines += [_shown(data.train_examples.build(*data.order.at(position)), tokenizer) for position in range(_EXAMPLES)]
+    return "\n".join(lines)
+
+
+def _target_tokens(source: Source) -> int:
+    return sum(shard.layout[TARGET]["count"] for shard in source.shards if TARGET in shard.layout)
+
+
+def _histogram(counts: np.ndarray) -> Iterator[str]:
+    filled = np.flatnonzero(counts)
+    for power in range(filled[0], filled[-1] + 1):
+        span = f"{2**power // 2 + 1:,} to {2**power:,}" if power > 1 else f"{2**power}"
+        yield f"{span:>24} {counts[power]:>13,} {'#' * -(-_BAR * counts[power] // counts.max())}".rstrip()
+
+
+def _shown(example: Example, tokenizer: transformers.PreTrainedTokenizerBase) -> str:
+    pieces = list(map(str, tokenizer.convert_ids_to_tokens(example.input_ids.tolist())))
+    targets = example.targets
+    for position, label in zip(*targets.get("mlm", ((), ())), strict=True):
+        pieces[position] = f"{{{pieces[position]} -> {tokenizer.convert_ids_to_tokens(int(label))}}}"
+    rest = " ..." if len(pieces) > _EXAMPLE_TOKENS else ""
+    labels = "".join(f"  ({term}: {targets[term].labels[0]})" for term in ("nsp", "sop", "cls") if term in targets)
+    if example.decoder_ids is not None:
+        labels = f"  (and a target of {len(example.decoder_ids)} tokens)"
+    return f"  {printable(' '.join(pieces[:_EXAMPLE_TOKENS]))}{rest}{labels}"

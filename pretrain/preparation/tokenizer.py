@@ -1,0 +1,36 @@
+"""`pretrain tokenizer`: the tokenizer that a run would learn, as a folder of its own."""
+
+import logging
+import sys
+from pathlib import Path
+
+from pretrain.config.experiment import Experiment
+from pretrain.config.validation import validate
+from pretrain.data.file_patterns import find_files
+from pretrain.data.readers.base import ReadOptions
+from pretrain.data.tokenizer_training import learn_tokenizer
+from pretrain.errors import UserError
+from pretrain.metrics.console import Console
+from pretrain.storage.atomic import atomic, writing
+from pretrain.storage.cache import Cache
+from pretrain.tokenization.tokenizer import save_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def save_learnt_tokenizer(experiment: Experiment, folder: Path) -> int:
+    """Gives the number of its tokens."""
+    validate(experiment)
+    folder = folder.absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"--to: {folder} exists, and is not an empty folder.", "Name another, or remove it.")
+    with Console(sys.stdout):
+        options, cache = ReadOptions.of(experiment.data), Cache(experiment.data.cache)
+        files = find_files(experiment.data.train, "data.train", cache.folder)
+        with writing(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+        tokenizer = learn_tokenizer(files, options, experiment.tokenizer, cache)
+        with atomic(folder) as draft:
+            save_tokenizer(tokenizer, draft)
+        log.info("Saved %s tokens in %s. Name that folder in tokenizer.name.", f"{len(tokenizer):,}", folder)
+    return len(tokenizer)

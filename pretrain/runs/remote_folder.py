@@ -1,0 +1,116 @@
+"""A run whose output is a URL. It works in a local folder, which a thread copies out."""
+
+import shutil
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from pretrain.checkpoints.remote_history import RemoteCheckpointHistory
+from pretrain.distributed import Ranks
+from pretrain.errors import PretrainError
+from pretrain.runs.files import CONFIG, ENGINE, LOG, MARKER, METRICS, PROFILE, STARTS
+from pretrain.runs.folder import RunFolder
+from pretrain.runs.mount_checks import output_not_shared
+from pretrain.storage.atomic import writing
+from pretrain.storage.cache import Cache, digest
+from pretrain.storage.locks import Lease
+from pretrain.storage.mirror import RemoteFolder
+from pretrain.storage.remote import stage
+
+_RECORDS = (CONFIG, ENGINE, METRICS, LOG, STARTS)
+_SECONDS_BETWEEN_UPLOADS = 30
+
+
+class RemoteRunFolder(RunFolder):
+    def __init__(self, url: str, cache: Cache) -> None:
+        self._remote, self._cache = RemoteFolder(url), cache
+        scratch = cache.folder / "runs" / digest(self._remote.url)
+        super().__init__(scratch / "run")
+        self.location = self._remote.url
+        self._lease = Lease(self._remote)
+        self.history = RemoteCheckpointHistory(self._remote, scratch, self._lease.renew, self._upload_records)
+        self._is_claimed = False
+        self._uploaded: dict[Path, tuple[int, int]] = {}
+        self._uploading = threading.RLock()
+        self._closing = threading.Event()
+        self._uploader = threading.Thread(target=self._keep_uploading, daemon=True)
+
+    def inspect(self) -> None:
+        names = self._remote.names()
+        if MARKER not in names:
+            self._refuse_foreign([name for name in names if name != Lease.NAME])
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        self._acquire()  # finds out now whether we may write
+        with writing(self.path):
+            # What is left here from an earlier start may be behind the remote folder, or ahead of its checkpoints.
+            for stale in (self.model, self.path / "tensorboard"):
+                shutil.rmtree(stale, ignore_errors=True)
+            for name in (MARKER, *_RECORDS):
+                (self.path / name).unlink(missing_ok=True)
+                if name in names:
+                    (self.path / name).write_bytes(self._remote.read(name) or b"")
+        if MARKER in names:
+            self._read_marker()
+        self._uploader.start()
+
+    def check_mount(self, ranks: Ranks) -> None:
+        """The hosts need no shared one."""
+
+    def check_shared(self, ranks: Ranks) -> None:
+        """Each rank reaches the URL by itself, with its host's endpoint and credentials."""
+        with ranks.together():
+            seen = self._remote.read(MARKER)
+        expected = ranks.gather(seen)[0]
+        with ranks.together():
+            if seen != expected:
+                raise output_not_shared(self.location, ranks)
+            if expected and not ranks.is_main:
+                self._remote.write(probe := f".probe-{ranks.rank}", b"")
+                self._remote.remove([probe])
+
+    def claim(self) -> None:
+        super().claim()
+        self._is_claimed = True
+
+    def finished_model(self) -> Path:
+        return Path(stage(f"{self.location}/{self.model.name}", "output", self._cache))
+
+    def release(self) -> None:
+        if self._uploader.is_alive():
+            self._closing.set()
+            self._uploader.join()
+            with suppress(PretrainError):  # the run's own outcome matters more
+                self._upload_records()
+        super().release()
+
+    def _has_model(self) -> bool:
+        return bool(self._remote.names(self.model.name))
+
+    def _publish(self, with_model: bool) -> None:
+        with self._uploading:
+            self._upload_records()
+            if with_model:
+                files = {file: file.relative_to(self.path) for file in self.model.rglob("*") if file.is_file()}
+                for below in {name.parent for name in files.values()}:
+                    self._remote.upload([file for file in files if files[file].parent == below], below.as_posix())
+                fresh = {name.as_posix() for name in files.values()}
+                self._remote.remove(set(self._remote.names(self.model.name)) - fresh)
+            self._remote.write(MARKER, (self.path / MARKER).read_bytes())
+
+    def _upload_records(self) -> None:
+        with self._uploading:
+            self._lease.renew()
+            files = [*(self.path / name for name in _RECORDS), *self.path.glob("tensorboard/*")]
+            files += self.path.glob(f"{PROFILE}/step-*.json")
+            for file in filter(Path.exists, files if self._is_claimed else []):
+                status = file.stat()
+                if self._uploaded.get(file) != (version := (status.st_size, status.st_mtime_ns)):
+                    self._remote.write(file.relative_to(self.path).as_posix(), file.read_bytes())
+                    self._uploaded[file] = version
+
+    def _keep_uploading(self) -> None:
+        while not self._closing.wait(_SECONDS_BETWEEN_UPLOADS):
+            # A fault that lasts is reported by the next checkpoint, which goes the same way.
+            with suppress(PretrainError, OSError):
+                self._upload_records()
