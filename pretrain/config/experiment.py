@@ -26,6 +26,8 @@ class ModelConfig:
     """Scale the random output projections of N layers by 1/sqrt(2N)."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
+    optimized: bool = True
+    """Replace some of the model's modules by faster ones with the same results. false: use the stock modules only."""
     compile: bool = False
     """Compile each layer with torch.compile, which takes a minute or more at the start. Meant for GPUs. Not with
     ZeRO-3, activation checkpointing or compress."""
@@ -70,6 +72,8 @@ class DataConfig:
     """The share of data.train held out when data.eval is empty, up to 262,144 tokens."""
     max_length: int = 128
     """Tokens in the longest sequence, special ones included."""
+    format: str | None = None
+    """A reader's name, such as jsonl or csv, for files whose ending does not tell their format."""
     text_column: str | int | None = None
     """The field of a record that holds its text; in a table without a header, its number from 1. Default: found."""
     target_column: str | int | None = None
