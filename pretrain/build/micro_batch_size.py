@@ -12,6 +12,7 @@ from pretrain.build.data import Data
 from pretrain.config.experiment import BatchConfig, Experiment
 from pretrain.distributed import Ranks
 from pretrain.engine.memory import estimates, trial
+from pretrain.engine.memory.activations import is_built_in
 from pretrain.engine.settings import EngineSettings
 from pretrain.errors import UserError
 from pretrain.models.batch import PackedBatch
@@ -65,7 +66,9 @@ def _refuse_unless_fitting(splitter: BatchSplitter, examples: Examples, steps: S
 def _shrink_to_fit(splitter: BatchSplitter, examples: Examples, steps: Steps, fits: Fits) -> int:
     """A smaller size does no harm, so the worst case is tried too: all of a micro-batch's sequences are full."""
     objective, tokens = splitter.objective, splitter.micro_tokens
-    largest = objective.largest_example()
+    longest = max(itertools.chain(*steps))
+    # A user's objective may rely on real text.
+    largest = objective.largest_example() if is_built_in(objective) else examples.build(longest.example, longest.epoch)
     most_rows = math.ceil(max(map(len, steps)) / splitter.ranks.size)
     headroom = estimates.FRAGMENTATION[splitter.ranks.device.type]  # the trial finds no gaps in the memory yet
     while True:

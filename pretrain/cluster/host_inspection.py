@@ -13,7 +13,7 @@ import torch
 from pretrain.config.experiment import Experiment, as_list
 from pretrain.config.parsing import experiment_from_text
 from pretrain.data.file_patterns import find_files, named_sets
-from pretrain.distributed.gpus import check_gpu, expects_gpu, require_cuda
+from pretrain.distributed.gpus import expects_gpu, require_cuda
 from pretrain.engine.hardware import fastest_dtype
 from pretrain.engine.settings import DTYPE_NAMES
 from pretrain.errors import PretrainError, UserError
@@ -42,8 +42,6 @@ def inspect_host(experiment_text: str) -> dict[str, Any]:
 def _devices(experiment: Experiment) -> str:
     if expects_gpu(experiment.device):
         require_cuda()
-        for index in range(torch.cuda.device_count()):
-            check_gpu(torch.device("cuda", index))
         card, precision = torch.cuda.get_device_properties(0), DTYPE_NAMES[fastest_dtype(torch.device("cuda"))]
         return f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 2**30:.0f} GiB, {precision}"
     return f"CPU, {os.cpu_count()} cores, {DTYPE_NAMES[fastest_dtype(torch.device('cpu'))]}"

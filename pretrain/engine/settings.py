@@ -94,6 +94,10 @@ class EngineSettings:
         return device != "none" or self.json_file.flag("zero_optimization.cpu_offload")
 
     @property
+    def offloads_weights(self) -> bool:
+        return self.stage == 3 and self.json_file.get("zero_optimization.offload_param.device", "none") != "none"
+
+    @property
     def weight_dtype(self) -> torch.dtype:
         """Of the weights that the model computes with."""
         return torch.float32 if self.autocast else self.dtype

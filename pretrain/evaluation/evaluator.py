@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from pretrain.build.batches import BatchSplitter, evaluation_batches
+from pretrain.build.batches import BatchSplitter, building_together, evaluation_batches
 from pretrain.engine.engine import Engine, Scores
 from pretrain.models.batch import Example, PackedBatch
 from pretrain.models.packed import PackedModel
@@ -82,4 +82,5 @@ class Evaluator:
 
         guesses = self.for_each(examples, guess)
         scores = Scores(task.terms, task.weights, self.ranks.sum([sum(losses)]), [0], [sum(map(len, guesses))])
-        return Outcome(scores, [examples.build(index, 0) for index in range(len(examples))], guesses)
+        with building_together(self.ranks):
+            return Outcome(scores, [examples.build(index, 0) for index in range(len(examples))], guesses)

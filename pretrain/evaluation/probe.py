@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pretrain.build.batches import building_together
 from pretrain.data.stream.order import Permutation
 from pretrain.evaluation.evaluator import Evaluator
 from pretrain.models.batch import Example, PackedBatch
@@ -26,7 +27,8 @@ def probe_accuracy(evaluator: Evaluator, examples: Examples) -> float:
     from sklearn.preprocessing import StandardScaler
 
     order = Permutation(len(examples), "probe")
-    chosen = [examples.build(order[turn], 0) for turn in range(min(len(examples), _MOST_RECORDS))]
+    with building_together(evaluator.ranks):
+        chosen = [examples.build(order[turn], 0) for turn in range(min(len(examples), _MOST_RECORDS))]
     labels = np.concatenate([example.targets["cls"].labels for example in chosen])
     unlabelled = ListedExamples([Example(example.input_ids, {}, example.second_segment) for example in chosen])
     states = np.stack(evaluator.for_each(unlabelled, functools.partial(mean_states, evaluator.model)), dtype=float)

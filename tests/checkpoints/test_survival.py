@@ -1,6 +1,7 @@
 """Runs that lose their terminal, their data or the files that they were started from."""
 
 import http.server
+import json
 import os
 import pty
 import shutil
@@ -107,6 +108,19 @@ def test_a_cache_file_that_is_cut_short_in_mid_run_costs_no_step(workspace, kind
     assert workspace.checkpoints() == [f"step-{workspace.series(key='step')[-1]}"]
     shutil.rmtree(workspace.folder / "cache")
     assert_goes_on_as_if_undisturbed(workspace, **settings)
+
+
+def test_so_does_the_file_of_the_probe(workspace):
+    records = [json.dumps({"text": text, "label": number % 2}) for number, text in enumerate(make_documents(3000))]
+    (workspace.folder / "probe.jsonl").write_text("\n".join(records))
+
+    class Cut(pretrain.Callback):
+        def on_evaluation(self, metrics):
+            os.truncate(max(workspace.folder.glob("cache/shards/*/*"), key=os.path.getsize), 0)
+
+    with pytest.raises(RunFailed, match="was cut short while it was in use"):
+        workspace.train(callbacks=[Cut()], data__probe=str(workspace.folder / "probe.jsonl"), eval_every=4)
+    assert workspace.checkpoints() == ["step-4"]
 
 
 def test_an_incomplete_checkpoint_pushes_out_no_other(workspace, capsys):

@@ -6,13 +6,15 @@ import json
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional
 
 from pretrain import distributed
 from pretrain.build.packing import pack_with_kernel
 from pretrain.build.setup import Setup
 from pretrain.config.experiment import ObjectiveConfig
+from pretrain.distributed import Ranks
 from pretrain.engine.memory.activations import activations_ceiling, measure_activations, peak_of_passes
+from pretrain.engine.memory.estimates import ModelState
+from pretrain.engine.settings import EngineSettings
 from pretrain.main import main
 from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.models.building import ModelSource, build_model
@@ -22,6 +24,7 @@ from pretrain.objectives.builtin.mlm import MaskedLM
 from pretrain.objectives.scoring import ModelWithLoss
 from pretrain.runs.folder import RunFolder
 from tests.support.objectives import settings_for
+from tests.support.scarcity import always_measure
 from tests.support.scorers import VOCABULARY
 from tests.support.workspace import NO_DROPOUT, engine_json
 
@@ -80,17 +83,6 @@ def really_allocated(scorer, batch, settings):
     return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
-class Distilling(MaskedLM):
-    """A user's loss that takes much memory, reads values and keeps a tensor."""
-
-    table = torch.ones(4000)
-
-    def summed_loss(self, term, logits, labels):
-        self.table = self.table.to(logits.device)
-        spread = (logits[labels >= 0, :1] * self.table).softmax(-1).sum() * (1 + 0 * labels.max().item())
-        return functional.cross_entropy(logits, labels, reduction="sum") + spread
-
-
 @pytest.mark.parametrize(
     ("objective", "preset", "more"),
     [
@@ -102,11 +94,9 @@ class Distilling(MaskedLM):
         ("electra", None, {"overrides": {"vocab_size": 8000}}),
         ("lm", None, {}),
         ("t5", None, {}),
-        ("own", "bert-tiny", {}),
     ],
 )
-def test_the_peak_is_that_of_a_real_step(module_workspace, monkeypatch, objective, preset, more):
-    monkeypatch.setitem(OBJECTIVES, "own", Distilling)
+def test_the_peak_is_that_of_a_real_step(module_workspace, objective, preset, more):
     setup, scorer = set_up(module_workspace, objective, preset, data__max_length=64, **more)
     batch = PackedBatch.of([scorer.objective.largest_example()] * 32, scorer.objective.terms)
     measured = measure_activations(scorer, setup.settings, "cpu", 64).at(32 * scorer.objective.largest_example().length)
@@ -140,7 +130,15 @@ def test_no_real_example_outweighs_the_largest_and_the_ceiling_is_far_above(modu
 
 
 def test_a_loss_that_cannot_run_without_values_still_trains(workspace, monkeypatch, capsys):
-    monkeypatch.setattr("pretrain.engine.memory.estimates.OBJECTIVES", {})
+    always_measure(monkeypatch)
     monkeypatch.setattr(MaskedLM, "summed_loss", lambda _, term, logits, labels: logits[:, labels.unique()].sum())
     assert workspace.train(steps=1).finished
     assert "cannot be measured" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_what_is_offloaded_takes_no_room_on_the_gpu(workspace, ranks):
+    gpus = Ranks(0, ranks, ranks, torch.device("cuda"))
+    settings = EngineSettings.resolve(workspace.experiment(deepspeed="zero3_offload"), gpus, torch.bfloat16)
+    small, large = (ModelState(billions * 10**9, 2, settings, gpus).bytes_to_come for billions in (3, 30))
+    assert 2e9 < small == large < 5e9  # DeepSpeed keeps up to a billion weights gathered

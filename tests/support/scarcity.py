@@ -6,7 +6,13 @@ import resource
 import psutil
 
 from pretrain.engine.hardware import host_memory
+from pretrain.engine.memory.activations import Activations
 from pretrain.training import assembly
+
+
+def always_measure(monkeypatch):
+    """A tiny model is otherwise known to fit."""
+    monkeypatch.setattr("pretrain.engine.memory.estimates.activations_ceiling", lambda _: Activations(0, 1e12))
 
 
 def limit_memory_of_rank_1():

@@ -2,11 +2,13 @@
 
 import re
 import weakref
+from typing import ClassVar
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import pretrain
 from pretrain import distributed
 from pretrain.distributed import ALONE
 from pretrain.engine.engine import Engine
@@ -16,9 +18,9 @@ from pretrain.errors import UserError
 from pretrain.models.batch import PackedBatch
 from tests.support.objectives import settings_for
 from tests.support.processes import Job, steps_logged
-from tests.support.scarcity import limit_memory_of_rank_1
+from tests.support.scarcity import always_measure, limit_memory_of_rank_1
 from tests.support.scorers import make_examples, make_scorer
-from tests.support.workspace import NO_DROPOUT, SHAPE, engine_json
+from tests.support.workspace import NO_DROPOUT, PIECES, SHAPE, engine_json
 
 # About 250 kB a token, for little work.
 HUNGRY = {"model__overrides": SHAPE | NO_DROPOUT | {"hidden_size": 8, "intermediate_size": 16384}, "steps": 2}
@@ -114,10 +116,40 @@ def test_measuring_and_trying_change_no_bit_of_a_run(workspace, monkeypatch, obj
     settings["model__overrides"] = {k: v for k, v in settings["model__overrides"].items() if k not in NO_DROPOUT}
     workspace.train("plain", **settings)
     monkeypatch.setattr(trial, "can_try", lambda _: True)
-    monkeypatch.setattr("pretrain.engine.memory.estimates.OBJECTIVES", {})  # as a user's own, which is always measured
+    always_measure(monkeypatch)
     workspace.train(**settings)
     assert workspace.series() == workspace.series("plain")
     torch.testing.assert_close(workspace.weights(), workspace.weights("plain"), rtol=0, atol=0)
+
+
+class Particular(pretrain.Objective):
+    """It keeps a module and a cache on the device that it meets, and has only ever seen real texts."""
+
+    texts_seen: ClassVar = []
+    scales: ClassVar = {}
+    criterion = torch.nn.CrossEntropyLoss(torch.ones(len(PIECES)), reduction="sum")
+
+    def corrupt(self, text, rng):
+        self.texts_seen.append(tuple(text.ids))
+        shown, masked = self.mask(text, rng)
+        return pretrain.Example(shown, {"mlm": masked})
+
+    def summed_loss(self, term, logits, labels):
+        scale = self.scales.setdefault(term, torch.ones(1, device=logits.device))
+        return self.criterion.to(logits.device)(logits * scale, labels)
+
+
+def test_a_users_objective_meets_only_real_texts_and_real_tensors(workspace, tried, monkeypatch, capsys):
+    always_measure(monkeypatch)
+    settings = {"objective__name": f"{__name__}.Particular", "steps": None, "epochs": 1, "data__holdout": 0}
+    workspace.train(**settings)
+    assert "cannot be measured" not in capsys.readouterr().out
+    seen = set(Particular.texts_seen)
+    Particular.texts_seen.clear()
+    monkeypatch.setattr(trial, "can_try", lambda _: False)
+    workspace.train("untried", **settings, batch__micro_tokens=4096)
+    assert seen == set(Particular.texts_seen)
+    assert workspace.series() == workspace.series("untried")
 
 
 def test_a_trial_leaves_the_weights_gradients_buffers_and_rng(workspace):

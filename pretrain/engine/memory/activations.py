@@ -5,17 +5,22 @@ import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
 from pretrain.engine.memory.meta_device import META, LikeDevice, WithoutValues, tensors_in
 from pretrain.engine.settings import EngineSettings
 from pretrain.errors import brief
-from pretrain.models.batch import Example, PackedBatch
+from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.models.substitution import substituted
+from pretrain.objectives import OBJECTIVES
+from pretrain.objectives.base import Objective
 from pretrain.objectives.scoring import ModelWithLoss
+from pretrain.objectives.texts.windows import Text
 
 MOST_TOKENS = {"cpu": 4096, "cuda": 131_072}
 """Larger micro-batches are no faster."""
@@ -39,7 +44,8 @@ class Activations:
 
 def measure_activations(scorer: ModelWithLoss, settings: EngineSettings, kind: str, mean_length: float) -> Activations:
     """The line through the peaks of one sequence and of the most tokens. It is the same at every start of a run."""
-    objective = scorer.objective
+    objective = _without_users_code(scorer.objective)
+    scorer = ModelWithLoss(scorer.model, objective)
     longest = objective.largest_example()
 
     def peak(example: Example, rows: int) -> tuple[int, int]:
@@ -55,11 +61,35 @@ def measure_activations(scorer: ModelWithLoss, settings: EngineSettings, kind: s
     try:
         fewest, least = peak(longest, 1)
         points = [peak(example, max(2 * fewest, MOST_TOKENS[kind]) // example.length) for example in examples]
-    except Exception as error:  # noqa: BLE001 - without values, a user's loss or a rare family may fail in any way
+    except Exception as error:  # noqa: BLE001 - without values, a rare family may fail in any way
         log.warning("The activations' memory cannot be measured, and is left out of the estimate: %s", brief(error))
         return Activations(0, 0)
     per_token = max((size - least) / (tokens - fewest) for tokens, size in points)
     return Activations(max(0, least - per_token * fewest), per_token)
+
+
+def is_built_in(objective: Objective) -> bool:
+    return type(objective) in OBJECTIVES.values()
+
+
+def _without_users_code(objective: Objective) -> Objective:
+    """A user's `corrupt` may rely on real text, and a user's loss may keep tensors on whichever device it meets.
+
+    So the base class's take their place. Without a `corrupt` to go by, every token has a label in every term.
+    """
+    if is_built_in(objective):
+        return objective
+    base = next(parent for parent in type(objective).__mro__ if parent in (Objective, *OBJECTIVES.values()))
+
+    def label_every_token(text: Text, _: np.random.Generator) -> Example:
+        return Example(text.ids, dict.fromkeys(objective.terms, Targets(np.arange(len(text.ids)), text.ids)))
+
+    stand_in = copy.copy(objective)
+    for name in ("corrupt", "summed_loss"):
+        setattr(stand_in, name, partial(getattr(base, name), stand_in))
+    if base is Objective:
+        vars(stand_in)["corrupt"] = label_every_token
+    return stand_in
 
 
 def activations_ceiling(scorer: ModelWithLoss) -> Activations:

@@ -17,7 +17,6 @@ from pretrain.engine.memory.activations import MOST_TOKENS, Activations, activat
 from pretrain.engine.optimizers import state_values
 from pretrain.engine.settings import EngineSettings
 from pretrain.errors import UserError
-from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.scoring import ModelWithLoss
 
 FRAGMENTATION = {"cpu": 1.5, "cuda": 1.25}
@@ -62,8 +61,10 @@ class ModelState:
         gradients = 4 + (width if width < 4 else 0)
         # fp32 weights, moments and a copy of the gradients, without which only DeepSpeed's bf16 optimizer does.
         optimizer = 4 * (self.moments + (1 if settings.stage == 1 and settings.weight_dtype == torch.bfloat16 else 2))
-        if settings.offloads and self.ranks.device.type == "cuda":
-            optimizer = 0
+        if self.ranks.device.type == "cuda":
+            optimizer *= not settings.offloads
+            gradients *= not (settings.offloads and settings.stage > 1)  # they are summed on the host
+            width *= not settings.offloads_weights
         parts = [self.ranks.size if settings.stage >= stage else 1 for stage in (1, 2, 3)]
         second_copy = width / settings.weight_group if settings.weight_group > 1 else 0
         return self.parameters * (optimizer / parts[0] + gradients / parts[1] + width / parts[2] + second_copy)
@@ -75,7 +76,8 @@ class ModelState:
         if settings.stage < 2 and self.ranks.size == 1:
             return 0
         bucket = float(zero["reduce_bucket_size"])
-        is_gathering = settings.stage == 3 and self.ranks.size > 1
+        is_offloaded = settings.offloads_weights and self.ranks.device.type == "cuda"
+        is_gathering = settings.stage == 3 and (self.ranks.size > 1 or is_offloaded)
         gathered = is_gathering * min(self.parameters, float(zero.get("stage3_max_live_parameters", 1e9)))
         reduced = bucket if settings.stage > 1 else min(bucket, self.parameters)
         return 4 * reduced + settings.weight_dtype.itemsize * gathered
@@ -97,7 +99,7 @@ def fitting_tokens(scorer: ModelWithLoss, state: ModelState, mean_length: float)
     ranks, kind, length = state.ranks, state.ranks.device.type, scorer.objective.max_length
     memory = memory_per_rank(ranks.device, ranks.local_size)
     tokens = tokens_that_fit(activations_ceiling(scorer), state, memory, length)
-    if tokens < MOST_TOKENS[kind] or type(scorer.objective) not in OBJECTIVES.values():
+    if tokens < MOST_TOKENS[kind]:
         tokens = tokens_that_fit(measure_activations(scorer, state.settings, kind, mean_length), state, memory, length)
     return min(ranks.gather(tokens))
 
