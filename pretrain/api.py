@@ -8,22 +8,22 @@ if TYPE_CHECKING:
     from pretrain.config.parsing import load_experiment as load_experiment
     from pretrain.errors import RunFailed as RunFailed
     from pretrain.errors import UserError as UserError
+    from pretrain.metrics.callback import Callback as Callback
     from pretrain.models.batch import Example as Example
     from pretrain.models.batch import Targets as Targets
     from pretrain.objectives.base import Objective as Objective
     from pretrain.preparation.corpus import Prepared as Prepared
     from pretrain.preparation.corpus import prepare as prepare
-    from pretrain.training.callbacks import Callback as Callback
-    from pretrain.training.callbacks import Result as Result
     from pretrain.training.run import train as train
+    from pretrain.training.state import Result as Result
 
 HOMES = {
-    "Callback": "training.callbacks",
+    "Callback": "metrics.callback",
     "Example": "models.batch",
     "Experiment": "config.experiment",
     "Objective": "objectives.base",
     "Prepared": "preparation.corpus",
-    "Result": "training.callbacks",
+    "Result": "training.state",
     "RunFailed": "errors",
     "Targets": "models.batch",
     "UserError": "errors",

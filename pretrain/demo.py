@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 import transformers
 
-from pretrain.build.inputs import Inputs
+from pretrain.build.data import load_data
+from pretrain.build.inputs import resolve_inputs
+from pretrain.build.starting_point import find_start
 from pretrain.config.experiment import Experiment, as_list
 from pretrain.config.parsing import load_experiment
 from pretrain.errors import PretrainError
@@ -42,16 +44,16 @@ def python_prose() -> Iterator[str]:
 
 
 def write_corpus(path: Path) -> None:
-    # Each text once, so that no held-out document is also trained on.
+    # Each text once, so that no validation document is also trained on.
     texts = dict.fromkeys(" ".join(text.split()).encode(errors="ignore").decode() for text in python_prose())
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, "".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def frequency_loss(experiment: Experiment) -> float:
-    """The loss, on the same held-out masks, of guessing each token by how often it occurs in training."""
-    inputs = Inputs(experiment, str(experiment.model.name))
-    data = inputs.read_data()
+    """The loss, on the same validation masks, of guessing each token by how often it occurs in training."""
+    inputs = resolve_inputs(experiment, find_start(experiment))
+    data = load_data(experiment, inputs)
     assert data.eval_examples
     seen = [data.train.tokens(*data.train.document(index)) for index in range(data.train.num_documents)]
     counts = np.bincount(np.concatenate(seen), minlength=inputs.vocabulary.size) + 1
@@ -66,7 +68,7 @@ def demonstrate(flags: Sequence[str]) -> int:
     if not result.finished or result.eval_loss is None:
         return 1
     baseline = frequency_loss(experiment)
-    print(f"\nHeld-out loss {result.eval_loss:.2f}, against {baseline:.2f} for guessing by word frequency.\n")
+    print(f"\nValidation loss {result.eval_loss:.2f}, against {baseline:.2f} for guessing by word frequency.\n")
     transformers.logging.disable_progress_bar()
     fill = transformers.pipeline("fill-mask", str(result.output / "model"), top_k=3)
     for prompt in _PROMPTS:

@@ -20,7 +20,7 @@ if __name__ == "__main__" and Path(sys.path[0]).resolve() == Path(__file__).reso
 from pretrain.cluster.rank_status import is_supervised, note_end, note_start
 from pretrain.commands import dispatch
 from pretrain.errors import INTERRUPTED, PretrainError, redact
-from pretrain.training.stopping import stop_signals
+from pretrain.training.stop_requests import stop_signals
 
 _SECONDS_FOR_FIRST_RANK = 5
 

@@ -1,4 +1,4 @@
-"""From the example stream to this rank's micro-batches. Every rank works out the same division on its own."""
+"""From the example stream to this rank's micro-batches. Every rank computes the same split by itself."""
 
 import heapq
 import math
@@ -39,20 +39,20 @@ class BatchSplitter:
     """Micro-batches per rank. None: as few as keep each within `micro_tokens`."""
     is_packed: bool = True
 
-    def own_share(self, examples: Examples, picks: Sequence[ExampleRef]) -> list[PackedBatch]:
-        return [self.pack(examples, group) for group in self.own_groups(picks)]
+    def local_micro_batches(self, examples: Examples, refs: Sequence[ExampleRef]) -> list[PackedBatch]:
+        return [self.pack(examples, group) for group in self.local_groups(refs)]
 
-    def own_groups(self, picks: Sequence[ExampleRef]) -> list[list[ExampleRef]]:
-        return self.divide(picks)[self.ranks.rank :: self.ranks.size]
+    def local_groups(self, refs: Sequence[ExampleRef]) -> list[list[ExampleRef]]:
+        return self.divide(refs)[self.ranks.rank :: self.ranks.size]
 
     def pack(self, examples: Examples, group: Sequence[ExampleRef]) -> PackedBatch:
-        built = [examples.build(pick.example, pick.epoch) for pick in group] or [self.objective.filler()]
+        built = [examples.build(ref.example, ref.epoch) for ref in group] or [self.objective.filler()]
         return PackedBatch.of(built, self.objective.terms)
 
-    def divide(self, picks: Sequence[ExampleRef]) -> list[list[ExampleRef]]:
+    def divide(self, refs: Sequence[ExampleRef]) -> list[list[ExampleRef]]:
         """As many groups for each rank, each sorted by length."""
-        longest_first = sorted(picks, reverse=True)
-        total = sum(pick.length for pick in picks)
+        longest_first = sorted(refs, reverse=True)
+        total = sum(ref.length for ref in refs)
         rounds = self.accumulation or math.ceil(total / (self.ranks.size * self.micro_tokens))
         while True:
             groups = (_balanced if self.is_packed else _by_length)(longest_first, rounds * self.ranks.size)
@@ -63,26 +63,28 @@ class BatchSplitter:
     def _fits(self, group: list[ExampleRef]) -> bool:
         if len(group) < 2:
             return True
-        return (sum(p.length for p in group) if self.is_packed else group[0].length * len(group)) <= self.micro_tokens
+        return (
+            sum(ref.length for ref in group) if self.is_packed else group[0].length * len(group)
+        ) <= self.micro_tokens
 
 
 def _balanced(longest_first: list[ExampleRef], count: int) -> list[list[ExampleRef]]:
     groups: list[list[ExampleRef]] = [[] for _ in range(count)]
     loads = [(0, number) for number in range(count)]
-    for pick in longest_first:
+    for ref in longest_first:
         load, lightest = loads[0]
-        groups[lightest].append(pick)
-        heapq.heapreplace(loads, (load + pick.length, lightest))
+        groups[lightest].append(ref)
+        heapq.heapreplace(loads, (load + ref.length, lightest))
     return groups
 
 
 def _by_length(longest_first: list[ExampleRef], count: int) -> list[list[ExampleRef]]:
     """For a model that needs padding: neighbours in length stay together."""
     groups: list[list[ExampleRef]] = [[] for _ in range(count)]
-    total, placed = sum(pick.length for pick in longest_first), 0
-    for pick in longest_first:
-        groups[placed * count // total].append(pick)
-        placed += pick.length
+    total, placed = sum(ref.length for ref in longest_first), 0
+    for ref in longest_first:
+        groups[placed * count // total].append(ref)
+        placed += ref.length
     return groups
 
 
@@ -103,13 +105,13 @@ def building_together(ranks: Ranks) -> Iterator[None]:
 
 
 def evaluation_batches(examples: Examples, splitter: BatchSplitter) -> Iterator[tuple[list[int], PackedBatch]]:
-    """This rank's share of all the examples. Each batch comes with the numbers of those in it."""
+    """This rank's part of all the examples. Each batch comes with the indices of those in it."""
     block = _EVAL_EXAMPLES_PER_RANK * splitter.ranks.size
     for first in range(0, len(examples), block):
         with building_together(splitter.ranks):  # ahead of the forward passes, in which ZeRO-3 communicates
-            picks = [ExampleRef(examples.length(i, 0), i, 0) for i in range(first, min(first + block, len(examples)))]
-            groups = replace(splitter, accumulation=None).own_groups(picks)
-            built = [([pick.example for pick in group], splitter.pack(examples, group)) for group in groups]
+            refs = [ExampleRef(examples.length(i, 0), i, 0) for i in range(first, min(first + block, len(examples)))]
+            groups = replace(splitter, accumulation=None).local_groups(refs)
+            built = [([ref.example for ref in group], splitter.pack(examples, group)) for group in groups]
         yield from built
 
 
@@ -123,13 +125,19 @@ class StepBatch:
 
 
 class StepBatches:
-    """Makes the next step's batch while this one runs."""
+    """Builds the next step's batch while this one runs, and waits for it for `patience` seconds at most."""
 
     def __init__(
-        self, examples: Examples, order: Order, config: BatchConfig, intervals: Intervals, splitter: BatchSplitter
+        self,
+        examples: Examples,
+        order: Order,
+        config: BatchConfig,
+        intervals: Intervals,
+        splitter: BatchSplitter,
+        patience: float,
     ) -> None:
-        self._examples, self._config, self._timetable, self._division = examples, config, intervals, splitter
-        self._order = order
+        self._examples, self._config, self._intervals, self._splitter = examples, config, intervals, splitter
+        self._order, self._patience = order, patience
         self._after: Progress | None = None
         self._ahead: Future[StepBatch] | None = None
         self._seconds_waited = 0
@@ -141,23 +149,24 @@ class StepBatches:
         if wait([ahead], _POLL_SECONDS).done and not ahead.exception():
             return ahead.result().label_counts, True
         self._seconds_waited += _POLL_SECONDS
-        return [0] * len(self._division.objective.terms), False
+        return [0] * len(self._splitter.objective.terms), False
 
-    def check(self, patience: float) -> None:
-        """Raises what building the batch raised, or that it has been awaited for too long."""
-        if self._ahead and self._ahead.done():
-            self._ahead.result()
-        elif self._seconds_waited > patience:
-            raise RunFailed(
-                f"The next batch was not built in {patience:g} s.",
-                "Check the disk that holds data.cache, then run the same command. hang_timeout sets the limit.",
-            )
+    def raise_if_failed(self) -> None:
+        """On all ranks, if building the batch has failed or taken too long on any."""
+        with building_together(self._splitter.ranks):
+            if self._ahead and self._ahead.done():
+                self._ahead.result()
+            elif self._seconds_waited > self._patience:
+                raise RunFailed(
+                    f"The next batch was not built in {self._patience:g} s.",
+                    "Check the disk that holds data.cache, then run the same command. hang_timeout sets the limit.",
+                )
 
     def take(self) -> StepBatch:
         """The batch that is ready."""
         assert self._ahead
         batch = self._ahead.result(timeout=0)
-        if not self._timetable.length.is_over(batch.after):
+        if not self._intervals.length.is_over(batch.after):
             self._begin(batch.after)
         return batch
 
@@ -181,39 +190,39 @@ class StepBatches:
         return outcome
 
     def _make(self, done: Progress) -> StepBatch:
-        with self._division.objective.at(self._timetable.length.fraction(done)):
-            picks = self._pick(done)
-            micro_batches = self._division.own_share(self._examples, picks)
-        counts = [sum(len(b.targets[term].labels) for b in micro_batches) for term in self._division.objective.terms]
-        tokens = done.tokens + sum(pick.length for pick in picks)
-        after = replace(done, steps=done.steps + 1, examples=done.examples + len(picks), tokens=tokens)
-        after = replace(after, source_tokens=self._source_tokens(done, picks))
+        with self._splitter.objective.at(self._intervals.length.fraction(done)):
+            refs = self._select(done)
+            micro_batches = self._splitter.local_micro_batches(self._examples, refs)
+        counts = [sum(len(b.targets[term].labels) for b in micro_batches) for term in self._splitter.objective.terms]
+        tokens = done.tokens + sum(ref.length for ref in refs)
+        after = replace(done, steps=done.steps + 1, examples=done.examples + len(refs), tokens=tokens)
+        after = replace(after, source_tokens=self._source_tokens(done, refs))
         return StepBatch(micro_batches, counts, done, after)
 
-    def _source_tokens(self, done: Progress, picks: Sequence[ExampleRef]) -> list[int]:
+    def _source_tokens(self, done: Progress, refs: Sequence[ExampleRef]) -> list[int]:
         if not isinstance(self._order, Mixture):
             return []
         tokens = list(done.source_tokens) or [0] * len(self._order.streams)
-        for pick in picks:
-            tokens[self._order.source_of(pick.example)] += pick.length
+        for ref in refs:
+            tokens[self._order.source_of(ref.example)] += ref.length
         return tokens
 
-    def _pick(self, done: Progress) -> list[ExampleRef]:
-        config, length = self._config, self._timetable.length
-        share = 1 - (1 - config.ramp_from) * (1 - min(1.0, self._timetable.ramp.fraction(done)))
-        most_tokens = config.tokens * share if config.tokens else math.inf
-        most_sequences = max(1, round(config.sequences * share)) if config.sequences else math.inf
+    def _select(self, done: Progress) -> list[ExampleRef]:
+        config, length = self._config, self._intervals.length
+        fraction = 1 - (1 - config.ramp_from) * (1 - min(1.0, self._intervals.ramp.fraction(done)))
+        most_tokens = config.tokens * fraction if config.tokens else math.inf
+        most_sequences = max(1, round(config.sequences * fraction)) if config.sequences else math.inf
         if length.unit == "examples":
             most_sequences = min(most_sequences, length.amount - done.examples)
-        picks: list[ExampleRef] = []
+        refs: list[ExampleRef] = []
         tokens = 0
-        while len(picks) < most_sequences:
+        while len(refs) < most_sequences:
             if self._is_closed:
                 raise CancelledError
-            example, epoch = self._order.at(done.position + len(picks))
-            pick = ExampleRef(self._examples.length(example, epoch), example, epoch)
-            tokens += pick.length
-            if picks and tokens > most_tokens:
+            example, epoch = self._order.at(done.position + len(refs))
+            ref = ExampleRef(self._examples.length(example, epoch), example, epoch)
+            tokens += ref.length
+            if refs and tokens > most_tokens:
                 break
-            picks.append(pick)
-        return picks
+            refs.append(ref)
+        return refs

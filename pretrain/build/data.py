@@ -1,19 +1,26 @@
-"""From sources to the examples that a run trains and is evaluated on, and their order."""
+"""From tokenized files to the training and validation examples, and their order."""
 
+import copy
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pretrain.config.experiment import Experiment
+from pretrain.build.inputs import Inputs
+from pretrain.build.sources import Sources, tokenize_files
+from pretrain.config.experiment import DataConfig, Experiment, ObjectiveConfig
+from pretrain.data.readers.base import ReadOptions
 from pretrain.data.store.corpus import Corpus
 from pretrain.data.store.labels import label_names, refuse_unseen
 from pretrain.data.store.shard import LABEL_NAME, SENTENCE_ENDS, TARGET
+from pretrain.data.store.sharding import ShowProgress
 from pretrain.data.store.source import Source
 from pretrain.data.stream.mixing import Mixture, Order
 from pretrain.data.stream.order import Stream, derive_seed
 from pretrain.data.stream.validation_split import hold_out
+from pretrain.distributed import ALONE, Ranks
 from pretrain.errors import UserError
 from pretrain.objectives.base import Objective
+from pretrain.objectives.builtin.cls import Classification
 from pretrain.objectives.examples import CorruptedTexts, Examples, HeldOutTexts
 from pretrain.objectives.joined import JoinedExamples
 from pretrain.objectives.task import Task
@@ -22,7 +29,7 @@ from pretrain.objectives.texts.records import RecordTexts
 from pretrain.objectives.texts.windows import Texts
 from pretrain.storage.cache import Cache
 
-# Held-out masks do not follow the run's seed, so that the losses of different runs compare.
+# Validation masks do not follow the run's seed, so that the losses of different runs can be compared.
 _EVAL_SEED = 0
 _FEWEST_TO_PROBE = 8
 
@@ -33,71 +40,106 @@ log = logging.getLogger(__name__)
 class Data:
     sources: Sequence[Source]
     whole: Corpus
-    """data.train, before any part is held out."""
+    """data.train, before the validation split."""
     train: Corpus
-    held_out: Corpus
+    validation: Corpus
     train_examples: Examples
     eval_sets: Mapping[str, Examples]
-    """By name. A lone set without one is under ""."""
+    """By name. A single set without one is under ""."""
     order: Order
     mean_length: float
-    """An estimate of the tokens in an example, as the order draws them."""
-    probe: Examples | None = None
+    """An estimate of the tokens in an example, as the order samples them."""
+    probe: Examples | None
 
     @property
     def eval_examples(self) -> Examples | None:
         return _joined(list(self.eval_sets.values())) if self.eval_sets else None
 
 
-def build_data(
-    experiment: Experiment,
-    objective: Objective,
-    sources: Sequence[Source],
-    evaluation: Mapping[str, Source],
-    cache: Cache,
+def learn_classes(inputs: Inputs, ranks: Ranks = ALONE, show_progress: ShowProgress | None = None) -> Inputs:
+    """A task's head depends on the labels in its files, so those are tokenized before the model is built."""
+    if not isinstance(inputs.objective, Task) or inputs.tokenized:
+        return inputs
+    task, config = copy.copy(inputs.objective), copy.deepcopy(inputs.config)
+    with ranks.together():
+        sources = _tokenize(inputs, ranks, show_progress)
+        _learn_labels(task, sources.train, inputs.files.cache)
+        _refuse_single_texts_beside_pairs(sources)
+        task.configure(config)
+    return replace(inputs, objective=task, config=config, tokenized=sources)
+
+
+def load_data(
+    experiment: Experiment, inputs: Inputs, ranks: Ranks = ALONE, show_progress: ShowProgress | None = None
 ) -> Data:
-    if isinstance(objective, Task):
-        _learn_labels(objective, sources, cache)
-        _refuse_lone_texts_beside_pairs(sources, evaluation)
-    train, set_aside = [], []
-    streams, by_source = [], []
-    for number, source in enumerate(sources):
-        corpora = [Corpus.of(shards) for shards in source.epochs]
-        if not evaluation:
-            corpora[0], part = hold_out(corpora[0], experiment.data.holdout)
-            set_aside += [(source.name, part)] if part.num_tokens else []
-        seed = derive_seed("source", experiment.seed, number) if number else experiment.seed
-        epochs = [CorruptedTexts(objective, _texts(objective, one, seed, cache, source.name), seed) for one in corpora]
-        streams.append(Stream([len(epoch) for epoch in epochs], seed))
-        by_source.append(_joined(epochs))
-        train += corpora
-    order = mixed(streams, experiment)
-    shares = order.shares if isinstance(order, Mixture) else [1.0]
-    automatic = [_held_out(objective, part, cache, f"the held-out part of {name}") for name, part in set_aside]
-    return Data(
-        sources=sources,
-        whole=Corpus.of([shard for source in sources for shard in source.shards]),
-        train=Corpus.join(train),
-        held_out=Corpus.join([part for _, part in set_aside] + [source.corpus for source in evaluation.values()]),
-        train_examples=_joined(by_source),
-        eval_sets={"": _joined(automatic)} if automatic else held_out_sets(objective, evaluation, cache),
-        order=order,
-        mean_length=sum(share * one.tokens_per_epoch / len(one) for share, one in zip(shares, by_source, strict=True)),
+    inputs = learn_classes(inputs, ranks, show_progress)
+    objective, cache = inputs.objective, inputs.files.cache
+    with ranks.together():
+        probe = _probe_examples(inputs)  # its file is small, so a mistake in it is reported before the long work
+        sources = inputs.tokenized or _tokenize(inputs, ranks, show_progress)
+        train, split_off, streams, by_source = [], [], [], []
+        for number, source in enumerate(sources.train):
+            corpora = [Corpus.of(shards) for shards in source.epochs]
+            if not sources.eval:
+                corpora[0], part = hold_out(corpora[0], experiment.data.holdout)
+                split_off += [(f"the validation split of {source.name}", part)] if part.num_tokens else []
+            seed = derive_seed("source", experiment.seed, number) if number else experiment.seed
+            texts = [_texts(objective, corpus, seed, cache, source.name) for corpus in corpora]
+            streams.append(Stream([len(epoch) for epoch in texts], seed))
+            by_source.append(_joined([CorruptedTexts(objective, epoch, seed) for epoch in texts]))
+            train += corpora
+        order = mixed(streams, experiment.data)
+        weights = order.shares if isinstance(order, Mixture) else [1.0]
+        automatic = [_validation_examples(objective, part, cache, name) for name, part in split_off]
+        return Data(
+            sources=sources.train,
+            whole=Corpus.of([shard for source in sources.train for shard in source.shards]),
+            train=Corpus.join(train),
+            validation=Corpus.join([part for _, part in split_off] + [one.corpus for one in sources.eval.values()]),
+            train_examples=_joined(by_source),
+            eval_sets={"": _joined(automatic)} if automatic else _eval_sets(objective, sources.eval, cache),
+            order=order,
+            mean_length=sum(w * one.tokens_per_epoch / len(one) for w, one in zip(weights, by_source, strict=True)),
+            probe=probe,
+        )
+
+
+def load_eval_sets(inputs: Inputs, ranks: Ranks = ALONE) -> dict[str, Examples]:
+    """Those of `data.eval`, for inputs that do not train."""
+    with ranks.together():
+        return _eval_sets(inputs.objective, _tokenize(inputs, ranks).eval, inputs.files.cache)
+
+
+def _tokenize(inputs: Inputs, ranks: Ranks, show_progress: ShowProgress | None = None) -> Sources:
+    return tokenize_files(
+        inputs.files, inputs.objective, inputs.tokenizer, inputs.target_tokenizer, ranks, show_progress
     )
 
 
-def held_out_sets(objective: Objective, sources: Mapping[str, Source], cache: Cache) -> dict[str, Examples]:
+def _eval_sets(objective: Objective, sources: Mapping[str, Source], cache: Cache) -> dict[str, Examples]:
     if isinstance(objective, Task) and objective.classes:
         for source in sources.values():
             refuse_unseen(label_names(source.shards, cache), objective.known_labels, source.name)
-    return {name: _held_out(objective, source.corpus, cache, source.name) for name, source in sources.items()}
+    return {name: _validation_examples(objective, one.corpus, cache, one.name) for name, one in sources.items()}
 
 
-def probe_examples(task: Task, source: Source, cache: Cache) -> Examples:
-    _learn_labels(task, [source], cache)
+def _probe_examples(inputs: Inputs) -> Examples | None:
+    if not (group := inputs.files.probe):
+        return None
+    task = Classification(ObjectiveConfig(name="cls"), inputs.vocabulary, inputs.objective.max_length)
+    options, cache = ReadOptions(needs_column="label", label_kind=task.label_kind), inputs.files.cache
+    files = replace(inputs.files, train=[group], eval={}, options=options)
+    try:
+        (source,) = tokenize_files(files, task, inputs.tokenizer, None, ALONE).train
+        _learn_labels(task, [source], cache)
+    except UserError as error:
+        if "data." not in error.remedy:
+            raise
+        # The settings that the remedy names do not apply to this file.
+        raise UserError(error.problem, "data.probe takes UTF-8 with a `text` and a class in `label`.") from None
     if source.corpus.num_documents < _FEWEST_TO_PROBE:
         raise UserError(f"data.probe: {source.name} has under {_FEWEST_TO_PROBE} records.", "Give it more.")
-    return _held_out(task, source.corpus, cache, source.name)
+    return _validation_examples(task, source.corpus, cache, source.name)
 
 
 def _learn_labels(task: Task, sources: Sequence[Source], cache: Cache) -> None:
@@ -105,9 +147,9 @@ def _learn_labels(task: Task, sources: Sequence[Source], cache: Cache) -> None:
     task.learn_labels(names, ", ".join(source.name for source in sources))
 
 
-def _refuse_lone_texts_beside_pairs(sources: Sequence[Source], evaluation: Mapping[str, Source]) -> None:
-    """A second text is optional, so a file that lacks its column would be read without a word."""
-    compared = [source for source in (sources[0], *evaluation.values()) if not source.corpus.is_ready_made]
+def _refuse_single_texts_beside_pairs(sources: Sources) -> None:
+    """A second text is optional, so a file that lacks its column would be accepted in silence."""
+    compared = [source for source in (sources.train[0], *sources.eval.values()) if not source.corpus.is_ready_made]
     by_kind = {
         any(TARGET in shard.layout and shard.layout[TARGET]["count"] for shard in source.shards): source.name
         for source in compared
@@ -119,7 +161,7 @@ def _refuse_lone_texts_beside_pairs(sources: Sequence[Source], evaluation: Mappi
         )
 
 
-def _held_out(objective: Objective, corpus: Corpus, cache: Cache, name: str) -> Examples:
+def _validation_examples(objective: Objective, corpus: Corpus, cache: Cache, name: str) -> Examples:
     return HeldOutTexts(objective, _texts(objective, corpus, _EVAL_SEED, cache, name), _EVAL_SEED)
 
 
@@ -138,8 +180,8 @@ def _texts(objective: Objective, corpus: Corpus, seed: int, cache: Cache, name: 
         )
     texts = objective.texts(corpus, seed, cache)
     if isinstance(texts, RecordTexts) and (count := texts.count_cut()):
-        share = f"{count:,} of {len(texts):,}"
-        log.warning("%s records in %s are cut to data.max_length, %d tokens", share, name, objective.max_length)
+        some = f"{count:,} of {len(texts):,}"
+        log.warning("%s records in %s are cut to data.max_length, %d tokens", some, name, objective.max_length)
     return texts
 
 
@@ -147,9 +189,9 @@ def _joined(parts: Sequence[Examples]) -> Examples:
     return parts[0] if len(parts) == 1 else JoinedExamples(parts)
 
 
-def mixed(streams: Sequence[Stream], experiment: Experiment) -> Order:
+def mixed(streams: Sequence[Stream], config: DataConfig) -> Order:
     if len(streams) == 1:
         return streams[0]
-    if experiment.data.weights:
-        return Mixture(streams, experiment.data.weights)
-    return Mixture.by_temperature(streams, experiment.data.temperature or 1.0)
+    if config.weights:
+        return Mixture(streams, config.weights)
+    return Mixture.by_temperature(streams, config.temperature or 1.0)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from pretrain.build.inputs import Data, Inputs
-from pretrain.build.starting_point import is_recipe
+from pretrain.build.data import Data
+from pretrain.build.inputs import Inputs
+from pretrain.build.starting_point import is_architecture
 from pretrain.config.experiment import Experiment
 from pretrain.errors import UserError, redact
 
@@ -52,7 +53,7 @@ def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[
             "tokenizer.kind": experiment.tokenizer.kind,
             "tokenizer.learn_words": experiment.tokenizer.learn_words,
             "tokenizer.lowercase": experiment.tokenizer.lowercase,
-            "model.name": None if is_recipe(experiment.model.name or "") else _last_name(experiment.model.name),
+            "model.name": None if is_architecture(experiment.model.name or "") else _last_name(experiment.model.name),
             "start.checkpoint": _last_name(experiment.start.checkpoint),
         },
         "batch": {"sequences": experiment.batch.sequences},

@@ -1,4 +1,4 @@
-"""The experiment's durations, parsed."""
+"""A run's length, and the intervals at which it logs, evaluates and saves."""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -17,7 +17,7 @@ class Intervals:
     log: Duration
     evaluate: Duration
     save: Duration
-    save_for_good: Duration
+    save_permanently: Duration
     time_limit: Duration
 
     @classmethod
@@ -33,7 +33,7 @@ class Intervals:
             log=Duration.parse(experiment.log_every, "log_every"),
             evaluate=Duration.parse(experiment.eval_every, "eval_every"),
             save=Duration.parse(experiment.checkpoint.every, "checkpoint.every", allow_time=True),
-            save_for_good=Duration.parse(experiment.checkpoint.keep_every, "checkpoint.keep_every"),
+            save_permanently=Duration.parse(experiment.checkpoint.keep_every, "checkpoint.keep_every"),
             time_limit=time_limit,
         )
         return replace(parsed, **{field.name: getattr(parsed, field.name).within(length) for field in fields(cls)})
@@ -42,11 +42,11 @@ class Intervals:
         """Exact for a length in steps, and for one in epochs with a fixed number of sequences a step."""
         sequences = batch.sequences or max(1.0, (batch.tokens or 0) / mean_length - 0.5)
         per_step = {"steps": 1.0, "examples": sequences, "tokens": sequences * mean_length}
-        # A ramp's steps are smaller, by the mean of its shares: over steps, or harmonic over data.
+        # A ramp's steps are smaller, by the mean of its fractions: over steps, or harmonic over data.
         start = max(batch.ramp_from, 1 / sequences)
-        mean_share = (1 + start) / 2 if self.ramp.unit == "steps" or start >= 1 else (start - 1) / math.log(start)
-        ramp_steps = self.ramp.amount / per_step[self.ramp.unit] / (1 if self.ramp.unit == "steps" else mean_share)
-        added = 0.0 if self.length.unit == "steps" else ramp_steps * (1 - mean_share)
+        mean_fraction = (1 + start) / 2 if self.ramp.unit == "steps" or start >= 1 else (start - 1) / math.log(start)
+        ramp_steps = self.ramp.amount / per_step[self.ramp.unit] / (1 if self.ramp.unit == "steps" else mean_fraction)
+        added = 0.0 if self.length.unit == "steps" else ramp_steps * (1 - mean_fraction)
         return math.ceil(self.length.amount / per_step[self.length.unit] + added)
 
 

@@ -4,16 +4,15 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from pretrain.build.batches import BatchSplitter, ExampleRef
 from pretrain.build.data import Data
-from pretrain.config.experiment import BatchConfig, Experiment
+from pretrain.build.settings import Settings
+from pretrain.config.experiment import BatchConfig
 from pretrain.distributed import Ranks
 from pretrain.engine.memory import estimates, trial
 from pretrain.engine.memory.activations import is_built_in
-from pretrain.engine.settings import EngineSettings
 from pretrain.errors import UserError
 from pretrain.models.batch import PackedBatch
 from pretrain.objectives.examples import Examples
@@ -28,23 +27,21 @@ _SEQUENCES_TO_SURVEY = 1024
 log = logging.getLogger(__name__)
 
 
-def choose_division(
-    scorer: ModelWithLoss, data: Data, experiment: Experiment, settings: EngineSettings, ranks: Ranks
-) -> BatchSplitter:
-    """All ranks call this, before the engine is made, and get the same."""
-    batch, state = experiment.batch, estimates.ModelState.of(scorer, experiment.optimizer, settings, ranks)
+def choose_splitter(model: ModelWithLoss, data: Data, settings: Settings, ranks: Ranks) -> BatchSplitter:
+    """All ranks call this before the engine is made, and get the same result."""
+    batch, engine = settings.experiment.batch, settings.engine
+    state = estimates.ModelState.of(model, settings.experiment.optimizer, engine, ranks)
 
     def fits(micro_batch: PackedBatch) -> bool:
-        return trial.fits(scorer, micro_batch, settings, ranks.device, state.bytes_to_come)
+        return trial.fits(model, micro_batch, engine, ranks.device, state.bytes_to_come)
 
-    with _unwatched(ranks):
-        planned = tokens = batch.micro_tokens or estimates.fitting_tokens(scorer, state, data.mean_length)
-        splitter = BatchSplitter(ranks, scorer.objective, planned, settings.accumulation, scorer.model.is_packed)
-        with ranks.together():
-            if trial.can_try(ranks.device):
-                try_out = _refuse_unless_fitting if batch.micro_tokens or settings.accumulation else _shrink_to_fit
-                tokens = try_out(splitter, data.train_examples, _first_steps(data, batch), fits)
-        everyone = ranks.gather(tokens)
+    planned = tokens = batch.micro_tokens or estimates.fitting_tokens(model, state, data.mean_length)
+    splitter = BatchSplitter(ranks, model.objective, planned, engine.accumulation, model.model.is_packed)
+    with ranks.together():
+        if trial.can_try(ranks.device):
+            try_out = _refuse_unless_fitting if batch.micro_tokens or engine.accumulation else _shrink_to_fit
+            tokens = try_out(splitter, data.train_examples, _first_steps(data, batch), fits)
+    everyone = ranks.gather(tokens)
     if short := [rank for rank, theirs in enumerate(everyone) if theirs < planned]:
         log.warning(
             "The planned micro-batches do not fit in the memory of %s, so all ranks take up to %s tokens at a time",
@@ -88,16 +85,16 @@ def _shrink_to_fit(splitter: BatchSplitter, examples: Examples, steps: Steps, fi
 def _first_steps(data: Data, batch: BatchConfig) -> Steps:
     """At their full size, without a ramp. A resumed run looks at the same ones."""
     places = map(data.order.at, itertools.count())
-    picks = (ExampleRef(data.train_examples.length(*place), *place) for place in places)
+    refs = (ExampleRef(data.train_examples.length(*place), *place) for place in places)
     steps: Steps = []
     while sum(map(len, steps)) < _SEQUENCES_TO_SURVEY:
         steps.append([])
         tokens = 0
-        for pick in itertools.islice(picks, batch.sequences):
-            tokens += pick.length
+        for ref in itertools.islice(refs, batch.sequences):
+            tokens += ref.length
             if steps[-1] and tokens > (batch.tokens or math.inf):
                 break
-            steps[-1].append(pick)
+            steps[-1].append(ref)
     return steps
 
 
@@ -105,17 +102,7 @@ def _heaviest(splitter: BatchSplitter, examples: Examples, steps: Steps) -> Iter
     """The micro-batch with the most tokens. With padding, also the one with the most rows."""
     groups = [group for step in steps for group in splitter.divide(step) if group]
     if splitter.is_packed:
-        chosen = [max(groups, key=lambda group: sum(pick.length for pick in group))]
+        chosen = [max(groups, key=lambda group: sum(ref.length for ref in group))]
     else:
         chosen = [max(groups, key=lambda group: group[0].length * len(group)), max(groups, key=len)]
     yield from (splitter.pack(examples, group) for group in chosen)
-
-
-@contextmanager
-def _unwatched(ranks: Ranks) -> Iterator[None]:
-    """One rank may need many attempts while the others wait."""
-    was_watched, ranks.heartbeat.is_watched = ranks.heartbeat.is_watched, False
-    try:
-        yield
-    finally:
-        ranks.heartbeat.is_watched = was_watched

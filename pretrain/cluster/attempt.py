@@ -15,7 +15,7 @@ from pretrain.config.experiment import Experiment
 from pretrain.config.parsing import dump_experiment
 from pretrain.distributed.timeouts import hang_seconds, silence_limit
 from pretrain.errors import INTERRUPTED, LOST_CONTACT, WATCHDOG_REMEDY, redact
-from pretrain.training.stopping import StopRequests
+from pretrain.training.stop_requests import StopRequests
 
 # After the first failure, the time for its cause to come in from the other hosts.
 _SECONDS_TO_HEAR_OTHERS = 3

@@ -14,7 +14,7 @@ from pretrain.config.experiment import Experiment
 from pretrain.config.validation import validate
 from pretrain.distributed.placement import Placement
 from pretrain.errors import INTERRUPTED, RunFailed, UserError
-from pretrain.training.stopping import StopRequests
+from pretrain.training.stop_requests import StopRequests
 
 _SECONDS_TO_RECOVER = 60
 

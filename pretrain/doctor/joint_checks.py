@@ -23,7 +23,7 @@ from pretrain.distributed import Ranks
 from pretrain.distributed.watchdog import watched
 from pretrain.doctor.report import Outcome, Report
 from pretrain.errors import PretrainError, RunFailed, brief
-from pretrain.training.stopping import StopRequests
+from pretrain.training.stop_requests import StopRequests
 
 _MARK = "pretrain-check "
 _BETWEEN_CHECKS = {

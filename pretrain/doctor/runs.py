@@ -9,7 +9,7 @@ import numpy as np
 from pretrain.config.experiment import DataConfig, Experiment, TokenizerConfig
 from pretrain.distributed import Ranks
 from pretrain.doctor.synthetic import spell, write_documents, write_vocabulary
-from pretrain.training.callbacks import Callback
+from pretrain.metrics.callback import Callback
 
 
 @dataclass(frozen=True)

@@ -192,3 +192,12 @@ def _precision(json_file: DeepSpeedJson, device: torch.device, fastest: torch.dt
     if enabled:
         return halves[enabled[0]], False
     return (fastest if f"{DTYPE_NAMES[fastest]}.enabled" in json_file.automatic else torch.float32), False
+
+
+def resolve_settings(
+    experiment: Experiment, ranks: Ranks, fastest: torch.dtype | None = None
+) -> tuple[Experiment, EngineSettings]:
+    import copy
+
+    experiment = copy.deepcopy(experiment)
+    return experiment, EngineSettings.resolve(experiment, ranks, fastest)

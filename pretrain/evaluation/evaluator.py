@@ -1,4 +1,4 @@
-"""Scoring held-out sets. Every rank takes a share, and gets the figures of the whole."""
+"""Scoring validation sets. Every rank takes a part, and gets the metrics of the whole."""
 
 import itertools
 import logging
@@ -19,68 +19,68 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EvalOutput:
     scores: Scores
     examples: list[Example] = field(default_factory=list)
-    guesses: list[np.ndarray] = field(default_factory=list)
-    """For a task: those for each example's labels."""
+    predictions: list[np.ndarray] = field(default_factory=list)
+    """For a task: the predictions for each example's labels."""
 
     @classmethod
-    def pooled(cls, parts: Sequence["Outcome"]) -> "Outcome":
+    def pooled(cls, parts: Sequence["EvalOutput"]) -> "EvalOutput":
         totals = np.sum([[part.scores.loss_sums, part.scores.correct, part.scores.counts] for part in parts], axis=0)
         return cls(
             Scores(parts[0].scores.terms, parts[0].scores.weights, *totals.tolist()),
             [example for part in parts for example in part.examples],
-            [guesses for part in parts for guesses in part.guesses],
+            [predictions for part in parts for predictions in part.predictions],
         )
 
 
 class Evaluator:
     def __init__(self, engine: Engine, model: PackedModel, splitter: BatchSplitter) -> None:
-        self.model, self.ranks, self._engine, self._division = model, splitter.ranks, engine, splitter
+        self.model, self.ranks, self._engine, self._splitter = model, splitter.ranks, engine, splitter
         objective = splitter.objective
         self.task = objective if isinstance(objective, Task) and len(objective.terms) == 1 else None
-        """The objective, if its guesses are judged as well as its loss."""
+        """The objective, if it has metrics of its predictions beside the loss."""
 
-    def line(self, sets: Mapping[str, Examples]) -> dict[str, float]:
+    def metrics_of_sets(self, sets: Mapping[str, Examples]) -> dict[str, float]:
         """For metrics.jsonl: `eval_loss` and so on over all the labels, and `eval_NAME_loss` for a named set's."""
-        outcomes = {name: self.outcome(examples) for name, examples in sets.items()}
-        for name in [name for name, outcome in outcomes.items() if not any(outcome.scores.counts)]:
-            log.warning("The held-out text%s has nothing to predict", f" {name}" * bool(name))
-            del outcomes[name]
-        prefixed = {"eval_": Outcome.pooled(list(outcomes.values()))} if outcomes else {}
-        prefixed |= {f"eval_{name}_": outcome for name, outcome in outcomes.items() if name}
-        return {prefix + key: value for prefix, one in prefixed.items() for key, value in self.figures(one).items()}
+        outputs = {name: self.run(examples) for name, examples in sets.items()}
+        for name in [name for name, output in outputs.items() if not any(output.scores.counts)]:
+            log.warning("The validation text%s has nothing to predict", f" {name}" * bool(name))
+            del outputs[name]
+        prefixed = {"eval_": EvalOutput.pooled(list(outputs.values()))} if outputs else {}
+        prefixed |= {f"eval_{name}_": output for name, output in outputs.items() if name}
+        return {prefix + key: value for prefix, one in prefixed.items() for key, value in self.metrics(one).items()}
 
-    def figures(self, outcome: Outcome) -> dict[str, float]:
+    def metrics(self, output: EvalOutput) -> dict[str, float]:
         if not self.task:
-            return outcome.scores.metrics()
-        return {"loss": outcome.scores.loss} | self.task.figures(outcome.examples, np.concatenate(outcome.guesses))
+            return output.scores.metrics()
+        return {"loss": output.scores.loss} | self.task.figures(output.examples, np.concatenate(output.predictions))
 
-    def outcome(self, examples: Examples) -> Outcome:
+    def run(self, examples: Examples) -> EvalOutput:
         if self.task:
-            return self._judge(self.task, examples)
-        return Outcome(self._engine.evaluate(batch for _, batch in evaluation_batches(examples, self._division)))
+            return self._predict(self.task, examples)
+        return EvalOutput(self._engine.evaluate(batch for _, batch in evaluation_batches(examples, self._splitter)))
 
     def for_each(self, examples: Examples, function: Callable[[PackedBatch], Sequence[np.ndarray]]) -> list[np.ndarray]:
         """What a function of the model gives for each sequence of a batch, in the examples' order."""
         own: list[tuple[int, np.ndarray]] = []
-        for numbers, batch in evaluation_batches(examples, self._division):
-            own += zip(numbers, self._engine.apply(function, batch), strict=bool(numbers))  # a filler has no number
+        for indices, batch in evaluation_batches(examples, self._splitter):
+            own += zip(indices, self._engine.apply(function, batch), strict=bool(indices))  # a filler has no index
         everyone = dict(itertools.chain(*self.ranks.gather(own)))
-        return [everyone[number] for number in range(len(examples))]
+        return [everyone[index] for index in range(len(examples))]
 
-    def _judge(self, task: Task, examples: Examples) -> Outcome:
+    def _predict(self, task: Task, examples: Examples) -> EvalOutput:
         (term,), losses = task.terms, []
 
-        def guess(batch: PackedBatch) -> list[np.ndarray]:
+        def predict(batch: PackedBatch) -> list[np.ndarray]:
             logits, (positions, labels) = task.predict(self.model, batch)[term], batch.targets[term]
             assert isinstance(logits, torch.Tensor)
             losses.append(task.summed_loss(term, logits, labels).item())
             edges = positions.cpu().numpy().searchsorted(np.cumsum(batch.boundaries.lengths[:-1]))
             return np.split(task.guesses(logits).cpu().numpy(), edges)
 
-        guesses = self.for_each(examples, guess)
-        scores = Scores(task.terms, task.weights, self.ranks.sum([sum(losses)]), [0], [sum(map(len, guesses))])
+        predictions = self.for_each(examples, predict)
+        scores = Scores(task.terms, task.weights, self.ranks.sum([sum(losses)]), [0], [sum(map(len, predictions))])
         with building_together(self.ranks):
-            return Outcome(scores, [examples.build(index, 0) for index in range(len(examples))], guesses)
+            return EvalOutput(scores, [examples.build(index, 0) for index in range(len(examples))], predictions)

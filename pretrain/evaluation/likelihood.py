@@ -1,6 +1,6 @@
 """Pseudo-likelihood: each token of a sample is masked and predicted in a sequence of its own.
 
-That favours a fine vocabulary, since the other pieces of a word give the masked one away. So the figure per byte also
+That favours a fine vocabulary, since the other pieces of a word give the masked one away. So bits per byte also
 masks the rest of the word: the pieces' probabilities then multiply to that of the whole word.
 """
 
@@ -24,7 +24,7 @@ _BYTES_PER_TOKEN = 4
 _BITS_PER_LOST_BYTE = 8
 
 
-class _Gap(NamedTuple):
+class _MaskedSpan(NamedTuple):
     """The first of the masked tokens is predicted."""
 
     row: Example
@@ -32,25 +32,25 @@ class _Gap(NamedTuple):
     end: int
 
 
-class _Gaps:
-    def __init__(self, gaps: Sequence[_Gap], mask_id: int | None) -> None:
-        self._gaps, self._mask_id = gaps, mask_id
-        self.tokens_per_epoch: float = sum(gap.row.length for gap in gaps)
+class _MaskedCopies:
+    def __init__(self, spans: Sequence[_MaskedSpan], mask_id: int | None) -> None:
+        self._spans, self._mask_id = spans, mask_id
+        self.tokens_per_epoch: float = sum(span.row.length for span in spans)
 
     def __len__(self) -> int:
-        return len(self._gaps)
+        return len(self._spans)
 
     def length(self, index: int, epoch: int) -> int:
-        return self._gaps[index].row.length
+        return self._spans[index].row.length
 
     def build(self, index: int, epoch: int) -> Example:
-        row, begin, end = self._gaps[index]
+        row, begin, end = self._spans[index]
         shown = row.input_ids.copy()
         shown[begin:end] = self._mask_id
         return Example(shown, {"mlm": Targets(np.array([begin]), row.input_ids[[begin]])}, row.second_segment)
 
 
-class Likelihood:
+class PseudoLikelihood:
     def __init__(self, evaluator: Evaluator, inputs: Inputs, sample_bytes: int) -> None:
         self._evaluator, self._inputs, self._sample_bytes = evaluator, inputs, sample_bytes
         self._vocabulary = inputs.vocabulary
@@ -65,11 +65,11 @@ class Likelihood:
         find_words, words = WordFinder(self._vocabulary, None), []
         for row in (Example(wrap(self._vocabulary, window)) for window in windows):
             starts = find_words(row.input_ids)
-            words += [gap._replace(end=gap.end + int(starts[gap.end :].argmax())) for gap in self._singles(row)]
+            words += [span._replace(end=span.end + int(starts[span.end :].argmax())) for span in self._singles(row)]
         # For a word's last piece the two ways of masking are the same.
-        last = self._loss([gap for gap in words if gap.end == gap.begin + 1])
-        earlier = [gap for gap in words if gap.end > gap.begin + 1]
-        by_token = last + self._loss([gap._replace(end=gap.begin + 1) for gap in earlier])
+        last = self._loss([span for span in words if span.end == span.begin + 1])
+        earlier = [span for span in words if span.end > span.begin + 1]
+        by_token = last + self._loss([span._replace(end=span.begin + 1) for span in earlier])
         size = sum(len(piece.encode()) for piece in pieces)
         unknown, altered = sum(one.unknown_bytes for one in encoded), sum(one.altered_bytes for one in encoded)
         bits = (last + self._loss(earlier)) / math.log(2) + _BITS_PER_LOST_BYTE * (unknown + altered)
@@ -82,20 +82,22 @@ class Likelihood:
         }
 
     def of_examples(self, examples: Examples) -> dict[str, float]:
-        """For tokens whose text is not at hand."""
-        singles: list[_Gap] = []
+        """For tokens whose text is not available."""
+        singles: list[_MaskedSpan] = []
         for row in _restored(examples):
             if len(singles) * _BYTES_PER_TOKEN >= self._sample_bytes:
                 break
             singles += self._singles(row)
         return {"pseudo_perplexity": _perplexity(self._loss(singles), len(singles))}
 
-    def _singles(self, row: Example) -> list[_Gap]:
+    def _singles(self, row: Example) -> list[_MaskedSpan]:
         """The unknown token is a special one, so the model gets no credit for predicting it."""
-        return [_Gap(row, at, at + 1) for at in np.flatnonzero(~self._vocabulary.is_special[row.input_ids]).tolist()]
+        return [
+            _MaskedSpan(row, at, at + 1) for at in np.flatnonzero(~self._vocabulary.is_special[row.input_ids]).tolist()
+        ]
 
-    def _loss(self, gaps: Sequence[_Gap]) -> float:
-        return self._evaluator.outcome(_Gaps(gaps, self._vocabulary.mask_id)).scores.loss_sums[0]
+    def _loss(self, spans: Sequence[_MaskedSpan]) -> float:
+        return self._evaluator.run(_MaskedCopies(spans, self._vocabulary.mask_id)).scores.loss_sums[0]
 
 
 def _restored(examples: Examples) -> Iterator[Example]:

@@ -17,11 +17,11 @@ from pretrain.models.packed import PackedModel
 from pretrain.objectives.examples import Examples, ListedExamples
 
 _MOST_RECORDS = 4096
-_SCORED_SHARE = 0.25
+_TEST_FRACTION = 0.25
 
 
 def probe_accuracy(evaluator: Evaluator, examples: Examples) -> float:
-    """Ridge regression has a closed form, so the probe needs no rate, no seed and little time."""
+    """Ridge regression has a closed form, so the probe needs no learning rate, no seed and little time."""
     from sklearn.linear_model import RidgeClassifier
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
@@ -33,8 +33,8 @@ def probe_accuracy(evaluator: Evaluator, examples: Examples) -> float:
     unlabelled = ListedExamples([Example(example.input_ids, {}, example.second_segment) for example in chosen])
     states = np.stack(evaluator.for_each(unlabelled, functools.partial(mean_states, evaluator.model)), dtype=float)
     if not evaluator.ranks.is_main or not np.isfinite(states).all():
-        return math.nan  # only the main rank reports
-    scored = int(_SCORED_SHARE * len(chosen))
+        return math.nan  # only the first rank reports
+    scored = int(_TEST_FRACTION * len(chosen))
     with warnings.catch_warnings(action="ignore"):  # about classes with few records
         classifier = make_pipeline(StandardScaler(), RidgeClassifier()).fit(states[scored:], labels[scored:])
         return float(classifier.score(states[:scored], labels[:scored]))

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from pretrain.build.inputs import Inputs
+from pretrain.build.model import create_model
 from pretrain.build.starting_point import StartingPoint
 from pretrain.checkpoints.finding import is_checkpoint_or_run
 from pretrain.checkpoints.format import RunState
@@ -47,28 +48,27 @@ def newest_weights(name: str) -> str:
     return CheckpointHistory(path).name_of(CheckpointHistory(path).steps()[0])
 
 
-def run_state(origin: StartingPoint) -> RunState | None:
+def run_state(start: StartingPoint) -> RunState | None:
     """None for a model that is in no run's folder."""
-    run = run_of(origin.model_name)
-    return origin.state or (RunFolder(run).finished_state() if run else None)
+    run = run_of(start.model_name)
+    return start.state or (RunFolder(run).finished_state() if run else None)
 
 
-def own_objective(origin: StartingPoint) -> str:
-    if origin.state and (trained := origin.state.identity["optimizer"]["objective.name"]) in OBJECTIVES:
+def trained_objective(start: StartingPoint) -> str:
+    if start.state and (trained := start.state.identity["optimizer"]["objective.name"]) in OBJECTIVES:
         return trained
-    fields = ModelSource.find(origin.model_name).fields
+    fields = ModelSource.find(start.model_name).fields
     head = next(iter(fields.get("architectures") or ()), "")
     found = next((name for ending, name in _OBJECTIVES_BY_HEAD.items() if head.endswith(ending)), "mlm")
     return "regression" if found == "cls" and len(fields.get("id2label") or ()) == 1 else found
 
 
-def trained_model(origin: StartingPoint, inputs: Inputs, experiment: Experiment) -> transformers.PreTrainedModel:
-    """A weight that follows the seed did not come from the source."""
-    model, _ = origin.make_model(inputs, experiment)
-    experiment.seed ^= 1
+def load_trained_model(experiment: Experiment, start: StartingPoint, inputs: Inputs) -> transformers.PreTrainedModel:
+    """It is built with two seeds, since a weight that follows the seed did not come from the source."""
+    model = create_model(experiment.model, start, inputs, seed=0)
     logging.disable(logging.WARNING)  # they have just been given
     try:
-        other = origin.make_model(inputs, experiment)[0].state_dict()
+        other = create_model(experiment.model, start, inputs, seed=1).state_dict()
     finally:
         logging.disable(logging.NOTSET)
     own = model.state_dict()

@@ -1,4 +1,4 @@
-"""Telling from a labelled file's first records which task it sets. Most decide, so that a wrong one gets named."""
+"""Detecting the task from a labelled file's first records. The majority decides, so that a bad record gets named."""
 
 import itertools
 import re
@@ -15,13 +15,13 @@ from pretrain.objectives.task_metrics import marks_entities
 from pretrain.storage.cache import Cache
 
 _RECORDS = 2000
-# A text may have as many words as its class's name by chance, and a table may have some blank rows.
+# A text may have as many words as its class's name by coincidence, and a table may have some blank rows.
 _ENOUGH_SENTENCES = 10
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def find_task(data: DataConfig) -> str:
-    """The objective's name. What is wrong with the file is told when the run reads it."""
+    """The objective's name. What is wrong with the file is reported when the run reads it."""
     cache = Cache(data.cache)
     file = find_files(data.train, "data.train", cache.folder)[0]
     if is_store(file):

@@ -1,4 +1,4 @@
-"""Copying a run's figures to Weights & Biases and MLflow. Neither can delay a step or end the run."""
+"""Copying a run's metrics to Weights & Biases and MLflow. Neither can delay a step or end the run."""
 
 import logging
 import threading
@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pretrain.config.experiment import TrackingConfig
 from pretrain.errors import brief
+from pretrain.metrics.callback import Callback
 from pretrain.metrics.tracker_services import SERVICES, Line, Outcome, Service, TrackedRun
 from pretrain.runs.files import CONFIG, leaves, parse_settings
 from pretrain.runs.folder import RunFolder
@@ -28,12 +29,12 @@ def require_libraries(config: TrackingConfig) -> None:
             optional_library(name, f"tracking.{name}")
 
 
-class Trackers:
-    """It does nothing until `open`, which only the main rank calls."""
+class Trackers(Callback):
+    """It does nothing until `open`, which only the first rank calls."""
 
     def __init__(self, config: TrackingConfig) -> None:
         self._config = config
-        self._couriers: list[_Courier] = []
+        self._senders: list[_Sender] = []
 
     def __enter__(self) -> Self:
         return self
@@ -43,7 +44,7 @@ class Trackers:
 
     def open(self, folder: RunFolder, starts: Mapping[str, Any]) -> None:
         for name, service in SERVICES.items():
-            if place := getattr(self._config, name):
+            if project := getattr(self._config, name):
                 run = TrackedRun(
                     id=starts["id"],
                     name=folder.name,
@@ -51,38 +52,32 @@ class Trackers:
                     settings=parse_settings(folder.config.read_bytes(), CONFIG),
                     start=dict(leaves(starts["starts"][-1])),
                 )
-                self._couriers.append(_Courier(f"tracking.{name}", service, place, run))
+                self._senders.append(_Sender(f"tracking.{name}", service, project, run))
 
     def on_log(self, metrics: Line) -> None:
-        for courier in self._couriers:
-            courier.add(dict(metrics))
+        for sender in self._senders:
+            sender.add(dict(metrics))
 
     on_evaluation = on_log
 
-    def on_checkpoint(self, location: str) -> None:
-        pass
-
-    def should_stop(self) -> bool:
-        return False
-
     def close(self, outcome: Outcome) -> None:
-        couriers, self._couriers = self._couriers, []
+        senders, self._senders = self._senders, []
         deadline = time.monotonic() + CLOSING_SECONDS
-        for courier in couriers:
-            courier.end(outcome)
-        for courier in couriers:
-            courier.wait(deadline)
+        for sender in senders:
+            sender.end(outcome)
+        for sender in senders:
+            sender.wait(deadline)
 
 
-class _Courier:
-    """A thread for one service. Lines wait while the service is away, and follow when it is back."""
+class _Sender:
+    """A thread for one service. Lines wait while the service is down, and are sent when it is back."""
 
-    def __init__(self, key: str, connect: Callable[[str, TrackedRun], Service], place: str, run: TrackedRun) -> None:
-        self._key, self._connect = key, lambda: connect(place, run)
+    def __init__(self, key: str, connect: Callable[[str, TrackedRun], Service], project: str, run: TrackedRun) -> None:
+        self._key, self._connect = key, lambda: connect(project, run)
         self._service: Service | None = None
         self._waiting: deque[Line] = deque()
         self._outcome: Outcome | None = None
-        self._has_news, self._is_ending = threading.Event(), threading.Event()
+        self._has_work, self._is_ending = threading.Event(), threading.Event()
         self._is_complete = False
         self._thread = threading.Thread(target=self._work, name=key, daemon=True)
         self._thread.start()
@@ -90,22 +85,22 @@ class _Courier:
     def add(self, line: Line) -> None:
         if len(self._waiting) < _MOST_WAITING_LINES:
             self._waiting.append(line)
-        self._has_news.set()
+        self._has_work.set()
 
     def end(self, outcome: Outcome) -> None:
         self._outcome = outcome
         self._is_ending.set()
-        self._has_news.set()
+        self._has_work.set()
 
     def wait(self, deadline: float) -> None:
         self._thread.join(max(0.0, deadline - time.monotonic()))
         if not self._is_complete:
-            log.warning("%s has not got all of the run. metrics.jsonl has every figure", self._key)
+            log.warning("%s has not received all metrics. metrics.jsonl has them all", self._key)
 
     def _work(self) -> None:
         is_failing = False
         while True:
-            self._has_news.clear()
+            self._has_work.clear()
             outcome = self._outcome
             try:
                 self._deliver(outcome)
@@ -119,7 +114,7 @@ class _Courier:
             if is_failing:
                 self._is_ending.wait(RETRY_SECONDS)
             else:
-                self._has_news.wait()
+                self._has_work.wait()
 
     def _deliver(self, outcome: Outcome | None) -> None:
         self._service = self._service or self._connect()

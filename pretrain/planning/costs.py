@@ -4,6 +4,7 @@ import functools
 import logging
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,63 +13,57 @@ import transformers
 
 from pretrain.build.inputs import Inputs
 from pretrain.build.intervals import Intervals
-from pretrain.build.starting_point import StartingPoint
+from pretrain.build.job import check_experiment
+from pretrain.build.model import choose_transform, create_model
+from pretrain.build.settings import resolve
+from pretrain.build.starting_point import StartingPoint, find_start
 from pretrain.checkpoints.finding import is_checkpoint_or_run
-from pretrain.compress.compressor import Compressor
-from pretrain.config.experiment import Experiment, OptimizerConfig, StartConfig
-from pretrain.config.parsing import checked_copy
-from pretrain.config.validation import validate
+from pretrain.config.experiment import Experiment, ModelConfig, OptimizerConfig, StartConfig
 from pretrain.distributed import ALONE
 from pretrain.engine.model_transform import ModelTransform
 from pretrain.engine.optimizers import state_values
-from pretrain.engine.schedules import make_schedule
 from pretrain.engine.settings import DTYPE_NAMES, EngineSettings
 from pretrain.errors import UserError, redact
 from pretrain.metrics import formatting
 from pretrain.metrics.console import Console
-from pretrain.models.adapting import untie
-from pretrain.models.building import build_model
-from pretrain.models.exporting import EXTRA
 from pretrain.models.flops import flops_per_token
 from pretrain.planning.data_survey import Survey, survey
 from pretrain.planning.layouts import Layout, Layouts
 from pretrain.planning.machine import Machine
 
 
-def plan(experiment: Experiment, count: int | None, gpu: str | None, peak_share: float) -> dict[str, Any]:
-    """The figures, as `--json` prints them."""
-    experiment = checked_copy(experiment)
-    validate(experiment)
+def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float) -> dict[str, Any]:
+    """The plan, as `--json` prints them."""
+    experiment = check_experiment(experiment)
     machine = Machine.find(count, gpu, experiment.device)
-    settings = EngineSettings.resolve(experiment, machine.ranks, machine.fastest)
-    validate(experiment)  # again, with the JSON's values
-    make_schedule(experiment, settings.json_file, Intervals.of(experiment, 1).length, 1)
+    resolved = resolve(experiment, machine.ranks, machine.fastest)
+    experiment, settings = resolved.experiment, resolved.engine
     with Console(sys.stderr), tempfile.TemporaryDirectory() as scratch:
         logging.getLogger("pretrain").setLevel(logging.WARNING)  # progress on a sample is no news
-        notes = _without_future_checkpoint(experiment)
-        origin = StartingPoint.of_new_run(experiment, ALONE)
-        data = survey(experiment, origin, Path(scratch))
-        wrapper = _wrapper(experiment, data.inputs)
-        build = functools.partial(_without_storage, data.inputs, experiment, wrapper)
+        experiment, notes = _without_future_checkpoint(experiment)
+        start = find_start(experiment)
+        data = survey(experiment, start, Path(scratch))
+        transform = choose_transform(experiment, start, data.inputs, ALONE)
+        build = functools.partial(_without_storage, experiment.model, data.inputs, transform)
         model = build()
     batch, label_share = experiment.batch, data.inputs.objective.label_share
     step_tokens = batch.tokens or (batch.sequences or 1) * data.mean_length
     length = _length(experiment, data, step_tokens)
     if length["steps"]:
-        wrapper.plan(length["steps"])
+        transform.plan(length["steps"])
     layouts = Layouts(
         experiment, machine, model, build, data.inputs.objective, data.mean_length, step_tokens, length["steps"]
     )
     layout, advice = layouts.of(settings, batch.micro_tokens), layouts.recommended()
     per_token = flops_per_token(model, data.mean_length, label_share)
     peak, ranks = machine.peak_flops(settings.dtype), machine.ranks.size
-    rate = ranks * peak * peak_share / (4 / 3 if settings.activation_checkpointing else 1)
+    flops_per_second = ranks * peak * mfu / (4 / 3 if settings.activation_checkpointing else 1)
     sending = layout.communication_bytes / machine.link_bytes_per_second
     steps, tokens = length["steps"], length["tokens"]
-    notes += data.notes + _assumptions(experiment, machine, settings, peak, peak_share)
+    notes += data.notes + _assumptions(experiment, machine, settings, peak, mfu)
     notes += _left_behind(settings, advice[1].settings) if advice else []
     return {
-        "model": redact(experiment.model.name or origin.model_name),
+        "model": redact(experiment.model.name or start.model_name),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "data": data.basis,
         **length,
@@ -82,41 +77,31 @@ def plan(experiment: Experiment, count: int | None, gpu: str | None, peak_share:
         **_described(layout),
         "stages": list(map(_described, layouts.by_stage(layout))),
         "checkpoint_bytes": _checkpoint_bytes(model, experiment.optimizer),
-        "seconds_per_step": step_tokens * per_token / rate + sending,
-        "seconds": tokens and tokens * per_token / rate + steps * sending,
+        "seconds_per_step": step_tokens * per_token / flops_per_second + sending,
+        "seconds": tokens and tokens * per_token / flops_per_second + steps * sending,
         "recommended": advice and _recommendation(experiment, *advice),
         "assumptions": list(map(redact, notes)),
     }
 
 
-def _without_future_checkpoint(experiment: Experiment) -> list[str]:
+def _without_future_checkpoint(experiment: Experiment) -> tuple[Experiment, list[str]]:
     """A second phase may be planned before the first has run."""
     name = experiment.start.checkpoint
     if not name or is_checkpoint_or_run(name):
-        return []
+        return experiment, []
     if not experiment.model.name:
         raise UserError(
             f"start.checkpoint: {name} holds no checkpoint, so the model is unknown.",
             "To plan ahead of that run, name its model, as in --model.name bert-base.",
         )
-    experiment.start = StartConfig()
-    return [f"start.checkpoint: {name} holds no checkpoint yet. Its model is taken to be model.name."]
+    note = f"start.checkpoint: {name} holds no checkpoint yet. Its model is taken to be model.name."
+    return replace(experiment, start=StartConfig()), [note]
 
 
-def _wrapper(experiment: Experiment, inputs: Inputs) -> ModelTransform:
-    if not experiment.compress.width:
-        return ModelTransform()
-    return Compressor(experiment.compress, inputs.config, experiment.optimizer.lr or 0.0, ALONE)
-
-
-def _without_storage(inputs: Inputs, experiment: Experiment, wrapper: ModelTransform) -> transformers.PreTrainedModel:
+def _without_storage(config: ModelConfig, inputs: Inputs, transform: ModelTransform) -> transformers.PreTrainedModel:
     with torch.device("meta"):
-        model = build_model(inputs.model_class, inputs.config, seed=0)
-        if experiment.model.overrides.get("tie_word_embeddings") is False:
-            untie(model, ["lm_head.weight"])
-        if extra := inputs.objective.extra_modules(model, None):
-            setattr(model, EXTRA, torch.nn.ModuleDict(extra))
-        wrapper.wrap(model)
+        model = create_model(config, StartingPoint(inputs.source.name), inputs, seed=0)
+        transform.wrap(model)
     return model
 
 
@@ -171,17 +156,17 @@ def _checkpoint_bytes(model: transformers.PreTrainedModel, optimizer: OptimizerC
 
 
 def _assumptions(
-    experiment: Experiment, machine: Machine, settings: EngineSettings, peak: float, peak_share: float
+    experiment: Experiment, machine: Machine, settings: EngineSettings, peak: float, mfu: float
 ) -> list[str]:
     is_cpu, precision = machine.ranks.device.type == "cpu", DTYPE_NAMES[settings.dtype]
-    source = "its data sheet's peak" if machine.sheet else "the rate of a plain matrix product, timed just now"
+    source = "its data sheet's peak" if machine.sheet else "the throughput of a plain matmul, timed just now"
     notes = [
-        "FLOPs count the products of the forward and the backward pass, at the mean length of a sequence.",
-        f"Time assumes that each device reaches {peak_share:.0%} (--peak_share) of {peak / 1e12:.3g} TFLOP/s in "
+        "FLOPs count the matmuls of the forward and the backward pass, at the mean length of a sequence.",
+        f"Time assumes that each device reaches an MFU of {mfu:.0%} (--peak_share) of {peak / 1e12:.3g} TFLOP/s in "
         f"{precision}: {source}. It leaves out starting, evaluating and saving.",
         "Memory is the process's peak, libraries included."
         if is_cpu
-        else "Memory counts the tensors of a step without a device. Neither it nor the share was measured on a GPU.",
+        else "Memory counts the tensors of a step without a device. Neither it nor the MFU was measured on a GPU.",
     ]
     if machine.ranks.size > 1:
         link = formatting.count(machine.link_bytes_per_second / 1e9)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pretrain.build.data import mixed
-from pretrain.build.inputs import Inputs
+from pretrain.build.data import learn_classes, load_data, mixed
+from pretrain.build.inputs import Inputs, resolve_inputs
 from pretrain.build.starting_point import StartingPoint
 from pretrain.config.experiment import DataConfig, Experiment, as_list
 from pretrain.data.file_patterns import find_files
@@ -37,7 +37,7 @@ class _NotCached(Exception):
     pass
 
 
-class _AsItIs(Cache):
+class _ReadOnlyCache(Cache):
     """Makes nothing that takes reading or fetching a corpus."""
 
     def _make(self, path: Path, make: Callable[[Path], object], wait: bool) -> Path:
@@ -46,7 +46,7 @@ class _AsItIs(Cache):
         return super()._make(path, make, wait)
 
 
-def survey(experiment: Experiment, origin: StartingPoint, scratch: Path) -> Survey:
+def survey(experiment: Experiment, start: StartingPoint, scratch: Path) -> Survey:
     experiment = copy.deepcopy(experiment)
     data, cache = experiment.data, Cache(experiment.data.cache)
     data.holdout, data.eval = 0.0 if data.eval else data.holdout, []
@@ -55,40 +55,45 @@ def survey(experiment: Experiment, origin: StartingPoint, scratch: Path) -> Surv
     try:
         sources = [find_files(group, "data.train", cache.folder) for group in groups]
     except PretrainError as error:
-        return _assumed(experiment, origin, scratch, error)
+        return _assumed(experiment, start, scratch, error)
     is_small = sum(file.size for files in sources for file in files) <= samples.SAMPLE_CHARACTERS
     try:
-        inputs = Inputs(experiment, origin.model_name, origin.folder, cache=cache if is_small else _AsItIs(data.cache))
-        read = inputs.read_data()
+        inputs = resolve_inputs(experiment, start, cache=cache if is_small else _ReadOnlyCache(data.cache))
+        inputs = learn_classes(inputs)
+        read = load_data(experiment, inputs)
         return Survey(inputs, "counted", read.mean_length, read.order, [])
     except (_NotCached, UserError):  # such as a disk without room for the tokens. A wrong setting comes up again.
         if is_small:
             raise
     options = ReadOptions.of(data, find_objective(experiment.objective.name).needs_column)
-    sample, shares = copy.deepcopy(experiment), []
+    sample, fractions = copy.deepcopy(experiment), []
     sample.data.train, sample.data.holdout, sample.data.cache = [], 0.0, str(scratch / "cache")
     try:
         for number, (group, files) in enumerate(zip(groups, sources, strict=True)):
             is_prepared, folder = all(map(is_store, files)), scratch / f"source{number}"
-            shares.append(1.0 if is_prepared else samples.write_sample(files, options, folder))
+            fractions.append(1.0 if is_prepared else samples.write_sample(files, options, folder))
             sample.data.train += group if is_prepared else map(str, sorted(folder.iterdir()))
             if not is_prepared and len(groups) > 1:  # an entry is a source
                 sample.data.train[number:] = [str(folder)]
-        return _sampled(sample, origin, shares)
+        return _sampled(sample, start, fractions)
     except PretrainError as error:
-        return _assumed(experiment, origin, scratch, error)
+        return _assumed(experiment, start, scratch, error)
 
 
-def _sampled(sample: Experiment, origin: StartingPoint, shares: list[float]) -> Survey:
-    inputs = Inputs(sample, origin.model_name, origin.folder)
-    read = inputs.read_data()
+def _sampled(sample: Experiment, start: StartingPoint, fractions: list[float]) -> Survey:
+    inputs = learn_classes(resolve_inputs(sample, start))
+    read = load_data(sample, inputs)
     streams = read.order.streams if isinstance(read.order, Mixture) else [read.order]
-    whole = [Stream(round(one.position_after(1) / share), 0) for one, share in zip(streams, shares, strict=True)]
+    whole = [
+        Stream(round(one.position_after(1) / fraction), 0) for one, fraction in zip(streams, fractions, strict=True)
+    ]
     notes = [f"The data's size is scaled up from a sample of {read.whole.num_tokens:,} tokens. `prepare` counts it."]
-    return Survey(inputs, "sampled", read.mean_length, mixed(whole, sample), notes + _full_vocabulary(inputs, sample))
+    return Survey(
+        inputs, "sampled", read.mean_length, mixed(whole, sample.data), notes + _full_vocabulary(inputs, sample)
+    )
 
 
-def _assumed(experiment: Experiment, origin: StartingPoint, scratch: Path, cause: PretrainError) -> Survey:
+def _assumed(experiment: Experiment, start: StartingPoint, scratch: Path, cause: PretrainError) -> Survey:
     notes = [f"The data is not counted, and every sequence is taken to be full. {cause.problem}"]
     stand_in, tokenizer = scratch / "stand-in.jsonl", experiment.tokenizer
     stand_in.write_text(json.dumps({"text": "a", "target": "a", "label": "a"}) + "\n")
@@ -97,19 +102,19 @@ def _assumed(experiment: Experiment, origin: StartingPoint, scratch: Path, cause
             name = stage(tokenizer.name, "tokenizer.name", Cache(experiment.data.cache))
             load_tokenizer(name, tokenizer.lowercase, tokenizer.kind)
         except UserError as error:
-            notes.append(f"The tokenizer is not at hand. {error.problem}")
+            notes.append(f"The tokenizer is not available. {error.problem}")
             tokenizer.name = None
     if not tokenizer.name:
         tokenizer.kind = tokenizer.lowercase = None
     length = experiment.data.max_length
     experiment.data = DataConfig(train=str(stand_in), max_length=length, cache=str(scratch / "cache"))
-    inputs = Inputs(experiment, origin.model_name, origin.folder)
+    inputs = resolve_inputs(experiment, start)
     return Survey(inputs, "assumed", length, None, notes + _full_vocabulary(inputs, experiment))
 
 
 def _full_vocabulary(inputs: Inputs, experiment: Experiment) -> list[str]:
     """A sample yields fewer pieces than the corpus will."""
-    if not inputs.tokenizer_origin.startswith("learnt"):
+    if not inputs.chosen_tokenizer.is_trained_here:
         return []
     if experiment.tokenizer.kind != "char":
         inputs.config.vocab_size = max(inputs.config.vocab_size, experiment.tokenizer.vocab_size)

@@ -1,4 +1,4 @@
-"""GPUs as their makers describe them. No figure here was measured."""
+"""GPUs as their makers describe them. None of these numbers was measured."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ NETWORK_BYTES_PER_SECOND = 12.5e9
 class Gpu:
     gigabytes: int
     half_teraflops: float
-    """Dense products in bf16 or fp16, summed in fp32."""
+    """Dense matmuls in bf16 or fp16, summed in fp32."""
     fp32_teraflops: float
     link_gigabytes_per_second: float
     """To the host's other GPUs, in one direction."""

@@ -13,7 +13,7 @@ from pretrain.config.experiment import Experiment
 from pretrain.engine.memory import estimates
 from pretrain.engine.memory.activations import Activations, measure_activations
 from pretrain.engine.optimizers import OPTIMIZERS
-from pretrain.engine.settings import EngineSettings
+from pretrain.engine.settings import EngineSettings, resolve_settings
 from pretrain.models.building import recompute_layers
 from pretrain.objectives.base import Objective
 from pretrain.objectives.scoring import ModelWithLoss
@@ -88,8 +88,10 @@ class Layouts:
         choices = [(name, recomputes) for recomputes in sorted({False, can_recompute}) for name in names]
         choices += [("zero3_offload", can_recompute)] * (len(self._stages) > 1 and ranks.device.type == "cuda")
         enough = min(_EFFICIENT_TOKENS[ranks.device.type], self.step_tokens / ranks.size) / 2
-        fitting = []
+        fitting: list[tuple[str, Layout]] = []
         for name, recomputes in choices:
+            if fitting and name == "zero3_offload":
+                break  # it would cost more time than small micro-batches do
             if (layout := self._shipped(name, recomputes)).fits:
                 fitting.append((f"ds_configs/{name}.json", layout))
                 if layout.micro_tokens >= enough:
@@ -103,7 +105,7 @@ class Layouts:
     def _shipped(self, name: str, recomputes: bool) -> Layout:
         trial = copy.deepcopy(self.experiment)
         trial.deepspeed, trial.model.activation_checkpointing = f"ds_configs/{name}.json", recomputes
-        return self.of(EngineSettings.resolve(trial, self.machine.ranks, self.machine.fastest))
+        return self.of(resolve_settings(trial, self.machine.ranks, self.machine.fastest)[1])
 
     def _activations(self, settings: EngineSettings) -> Activations:
         key, device = (settings.dtype, settings.autocast, settings.activation_checkpointing), self.machine.ranks.device

@@ -12,7 +12,7 @@ from pretrain.errors import UserError
 from pretrain.planning.devices import GPUS, GPUS_PER_HOST, NETWORK_BYTES_PER_SECOND, Gpu
 from pretrain.runs.starts import device_name
 
-_PRODUCT_SIZE = {"cpu": 512, "cuda": 8192}
+_MATMUL_SIZE = {"cpu": 512, "cuda": 8192}
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Machine:
     memory: int
     fastest: torch.dtype
     sheet: Gpu | None = None
-    """None for a device that is at hand."""
+    """None for a device of this machine."""
 
     @classmethod
     def find(cls, count: int | None, name: str | None, allowed_device: str) -> "Machine":
@@ -47,7 +47,7 @@ class Machine:
             return 1e12 * (self.sheet.fp32_teraflops if dtype == torch.float32 else self.sheet.half_teraflops)
         device = self.ranks.device
         is_emulated = dtype not in (torch.float32, self.fastest)
-        size = _PRODUCT_SIZE[device.type] // (4 if is_emulated else 1)
+        size = _MATMUL_SIZE[device.type] // (4 if is_emulated else 1)
         matrix = torch.randn(size, size, device=device).to(dtype)
         seconds = min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=30))
         return 2 * size**3 / seconds / (self.ranks.size if device.type == "cpu" else 1)

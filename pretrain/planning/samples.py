@@ -24,7 +24,7 @@ _EPOCH = re.compile(r"epoch_\d+\.json.*")
 
 
 def write_sample(files: Sequence[DataFile], options: ReadOptions, folder: Path) -> float:
-    """Fill the folder from the starts of files spread over the source. Gives the share of an epoch that it holds."""
+    """Fill the folder from the starts of files spread over the source. Gives the fraction of an epoch that it holds."""
     if any(map(is_store, files)):
         raise UserError("A prepared store cannot be sampled beside other files.")
     if all(_EPOCH.fullmatch(file.parts[-1]) for file in files):

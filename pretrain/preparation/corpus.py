@@ -1,32 +1,26 @@
-"""Doing a run's work on its data ahead of the run."""
+"""`pretrain prepare`: tokenizing and indexing a run's data ahead of the run."""
 
 import sys
 from dataclasses import dataclass, field
 
-from pretrain import distributed
-from pretrain.build.inputs import Inputs
-from pretrain.build.starting_point import StartingPoint
+from pretrain.build.data import load_data
+from pretrain.build.inputs import resolve_inputs
+from pretrain.build.job import check_experiment, join_job
+from pretrain.build.starting_point import find_start
 from pretrain.config.experiment import Experiment
-from pretrain.config.parsing import checked_copy
-from pretrain.config.validation import validate
 from pretrain.data.store.prepared import write_store
-from pretrain.distributed.timeouts import hang_seconds
-from pretrain.distributed.watchdog import watched
-from pretrain.metrics.console import Console
 from pretrain.preparation.description import describe
-from pretrain.runs.mount_checks import check_cache_mount
-from pretrain.storage.cache import Cache
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """About `data.train`, before any part is held out."""
+    """About `data.train`, before the validation split."""
 
     records: int
-    """Documents, or ready-made examples."""
+    """Documents, or preprocessed examples."""
     tokens: int
     predictions: int | None
-    """The stored masks of ready-made examples. None for raw text."""
+    """The stored masks of preprocessed examples. None for raw text."""
     fingerprint: str
     dropped: int
     """Records without a token."""
@@ -40,18 +34,12 @@ class Prepared:
 
 def prepare(experiment: Experiment) -> Prepared:
     """Tokenize and index the experiment's data into the cache, where `train` finds it. Ranks share the work."""
-    experiment = checked_copy(experiment)
-    validate(experiment)
-    hang_timeout = hang_seconds(experiment.hang_timeout)
-    ranks = distributed.join("cpu", hang_timeout)
-    with Console(sys.stderr, ranks.is_main) as console, watched(ranks, hang_timeout, console.write_to_file):
-        check_cache_mount(experiment.data.cache, ranks)
-        origin = StartingPoint.of_new_run(experiment, ranks)
-        with ranks.together():
-            inputs = Inputs(experiment, origin.model_name, origin.folder)
-            data = inputs.read_data(ranks.rank, ranks.size, console.show_progress)
-            cache = Cache(experiment.data.cache)
-            tokenizers = inputs.tokenizer, inputs.vocabulary, cache, inputs.target_tokenizer
+    experiment = check_experiment(experiment)
+    with join_job("cpu", experiment.hang_timeout, sys.stderr) as job:
+        inputs = resolve_inputs(experiment, find_start(experiment, job.ranks), job.ranks)
+        data = load_data(experiment, inputs, job.ranks, job.console.show_progress)
+        with job.ranks.together():
+            tokenizers = inputs.tokenizer, inputs.vocabulary, inputs.files.cache, inputs.target_tokenizer
             folders = [source.store or write_store(source.epochs, *tokenizers) for source in data.sources]
     stores = [str(folder.absolute()) for folder in folders]
     notes = [shard.notes for source in data.sources for shard in source.shards]

@@ -22,9 +22,9 @@ def source_rows(data: Data) -> dict[str, str]:
     if not isinstance(data.order, Mixture):
         return {"Format": data.sources[0].found}
     return {
-        f"Source {number}": f"{source.name}: {share:.1%} of the sequences, {source.corpus.num_tokens:,} tokens; "
+        f"Source {number}": f"{source.name}: {weight:.1%} of the sequences, {source.corpus.num_tokens:,} tokens; "
         f"{source.found}"
-        for number, (source, share) in enumerate(zip(data.sources, data.order.shares, strict=True))
+        for number, (source, weight) in enumerate(zip(data.sources, data.order.shares, strict=True))
     }
 
 
@@ -42,7 +42,7 @@ def describe(data: Data, tokenizer: transformers.PreTrainedTokenizerBase, stores
         "Data": ", ".join(f"{count:,} {name}" for name, count in counts.items() if count),
         **source_rows(data),
         "Unknown": f"{sum(one.unknown for one in notes) / whole.num_tokens:.2%} of the tokens",
-        "Sequences": f"{data.order.position_after(1):,} an epoch, {data.held_out.num_tokens:,} tokens held out",
+        "Sequences": f"{data.order.position_after(1):,} per epoch, {data.validation.num_tokens:,} validation tokens",
         "Fingerprint": whole.fingerprint,
         "Store": ", ".join(stores),
     }

@@ -1,11 +1,11 @@
-"""`pretrain tokenizer`: the tokenizer that a run would learn, as a folder of its own."""
+"""`pretrain tokenizer`: the tokenizer that a run would train, as a folder of its own."""
 
 import logging
 import sys
 from pathlib import Path
 
+from pretrain.build.job import check_experiment
 from pretrain.config.experiment import Experiment
-from pretrain.config.validation import validate
 from pretrain.data.file_patterns import find_files
 from pretrain.data.readers.base import ReadOptions
 from pretrain.data.tokenizer_training import learn_tokenizer
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def save_learnt_tokenizer(experiment: Experiment, folder: Path) -> int:
     """Gives the number of its tokens."""
-    validate(experiment)
+    experiment = check_experiment(experiment)
     folder = folder.absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"--to: {folder} exists, and is not an empty folder.", "Name another, or remove it.")

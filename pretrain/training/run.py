@@ -1,165 +1,62 @@
-"""A run from its experiment to its exported model."""
+"""A whole run in order, from the experiment to the exported model. Under a launcher, every rank runs this."""
 
-import logging
-import math
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from pathlib import Path
 
-from pretrain import distributed
-from pretrain.build.export import model_files, save_generation_files
-from pretrain.build.setup import Setup
-from pretrain.checkpoints.format import RunState
-from pretrain.checkpoints.saving import CheckpointWriter
+from pretrain.build.compatibility import check_compatibility
+from pretrain.build.data import learn_classes, load_data
+from pretrain.build.engine import start_engine
+from pretrain.build.inputs import resolve_inputs
+from pretrain.build.job import check_experiment, join_job
+from pretrain.build.micro_batch_size import choose_splitter
+from pretrain.build.model import prepare_model
+from pretrain.build.settings import agree_on_settings
+from pretrain.build.starting_point import resume_or_find_start
+from pretrain.build.timeline import plan_timeline
 from pretrain.config.experiment import Experiment
-from pretrain.config.parsing import checked_copy
-from pretrain.config.validation import validate
-from pretrain.distributed.gpus import warn_of_idle_gpus
-from pretrain.distributed.timeouts import hang_seconds
-from pretrain.distributed.watchdog import watched
-from pretrain.engine.memory.estimates import explained_exhaustion, keep_freed_memory
-from pretrain.errors import PretrainError, UserError, brief
-from pretrain.metrics.console import Console
-from pretrain.metrics.trackers import Trackers, require_libraries
-from pretrain.models.exporting import write_model
-from pretrain.runs.folder import RunFolder
-from pretrain.runs.remote_folder import RemoteRunFolder
-from pretrain.runs.settings import record_settings
-from pretrain.runs.starts import gather_hardware, record_start
-from pretrain.storage.atomic import atomic
-from pretrain.storage.cache import Cache
-from pretrain.storage.remote import is_url
-from pretrain.training.assembly import assemble
-from pretrain.training.callbacks import Callback, Result
-from pretrain.training.loop import Loop
-
-log = logging.getLogger(__name__)
+from pretrain.metrics.callback import Callback
+from pretrain.training.assembly import assemble_loop
+from pretrain.training.export import export_model
+from pretrain.training.output import open_output, recording
+from pretrain.training.resuming import earlier_result, restore_state
+from pretrain.training.state import Result, Run
+from pretrain.training.stop_requests import StopRequests
+from pretrain.training.summary import log_summary
 
 
 def train(experiment: Experiment, callbacks: Sequence[Callback] = ()) -> Result:
-    """Run an experiment, or resume it if its output holds a checkpoint. Under a launcher, every rank calls this."""
+    """Run an experiment, or resume it if its output holds a checkpoint."""
     started = time.time()
-    experiment = checked_copy(experiment)
-    validate(experiment)
-    if experiment.output is None:
-        raise UserError("output is not set.", "Name the run's folder, as in `--output runs/first`.")
-    hang_timeout = hang_seconds(experiment.hang_timeout)
-    ranks = distributed.join(experiment.device, hang_timeout)
-    if ranks.device.type == "cpu":
-        keep_freed_memory()
-    with Console(sys.stdout, ranks.is_main) as console, ExitStack() as resources:
-        warn_of_idle_gpus(ranks)
-        try:
-            with watched(ranks, hang_timeout, console.write_to_file), explained_exhaustion():
-                with ranks.together():
-                    folder = _folder_at(experiment.output, Cache(experiment.data.cache))
-                    if ranks.is_main:
-                        require_libraries(experiment.tracking)
-                resources.callback(folder.release)
-                return _train(Setup(experiment, ranks, folder), console, callbacks, started, resources)
-        except Exception as error:
-            # Not its repr, which for a decoding error holds all of the text.
-            cause = error if isinstance(error, PretrainError) else f"{type(error).__name__}: {brief(error)}"
-            console.write_to_file(f"Error: {cause}")
-            raise
+    experiment = check_experiment(experiment)
+    with (
+        join_job(experiment.device, experiment.hang_timeout, sys.stdout) as job,
+        open_output(experiment, job.ranks) as folder,
+    ):
+        # The quick checks come first, and nothing is written to the output until all of this has succeeded.
+        ranks = job.ranks
+        settings = agree_on_settings(experiment, ranks)
+        start = resume_or_find_start(settings.experiment, folder, ranks)
+        inputs = resolve_inputs(settings.experiment, start, ranks)
+        check_compatibility(settings, start, inputs, None, ranks)
+        inputs = learn_classes(inputs, ranks)
+        model = prepare_model(settings, start, inputs, ranks)
+        data = load_data(settings.experiment, inputs, ranks)
+        identity = check_compatibility(settings, start, inputs, data, ranks)
+        timeline = plan_timeline(settings, data, model.transform)
+        run = Run(ranks, folder, settings, start, inputs, model, data, identity, timeline)
+        if result := earlier_result(run):
+            return result
 
-
-def _folder_at(output: str, cache: Cache) -> RunFolder:
-    return RemoteRunFolder(output, cache) if is_url(output) else RunFolder(Path(output).expanduser())
-
-
-def _train(
-    setup: Setup, console: Console, callbacks: Sequence[Callback], started: float, resources: ExitStack
-) -> Result:
-    folder, finished = setup.folder, setup.finished
-    if finished and setup.intervals.length.is_over(finished.progress):
-        log.info(
-            "This run has finished, at step %d. Its model is in %s/model", finished.progress.steps, folder.location
-        )
-        return _result(folder, finished, finished=True)
-    if setup.origin.purpose == "resume" and not setup.origin.checkpoint:
-        raise UserError(
-            f"output: {folder.location} holds a finished run, but no checkpoint to go on from.",
-            f"Choose another output, with model.name: {folder.location}/model.",
-        )
-    setup.ranks.heartbeat.is_watched = True  # the long, uneven work is done, and the devices are about to communicate
-    extras = model_files(setup.inputs, setup.model.stock, setup.untrained)
-    saver = CheckpointWriter(folder.history, setup.experiment.checkpoint, extras, setup.ranks)
-    trackers, hardware = resources.enter_context(Trackers(setup.experiment.tracking)), gather_hardware(setup.ranks)
-    callbacks = [trackers, *callbacks]  # type: ignore[list-item]
-    loop = assemble(setup, resources.enter_context(closing(saver)), console, callbacks, started, resources)
-    _restore(setup, loop)
-    with loop.stop_requests.listening():
-        with setup.ranks.together():
-            if setup.ranks.is_main:
-                folder.claim()
-                console.copy_to(folder.log)
-                folder.history.clear_after(loop.progress.steps)
-                record_settings(folder, setup.experiment, setup.settings)
-                trackers.open(folder, record_start(folder.path, loop.progress.steps, hardware, setup.ranks))
-        folder.check_shared(setup.ranks)
-        with loop.timing.tracing():
-            reason = loop.run()
-        console.hide_progress()
-        if reason:
-            log.info("Stopped at step %d by %s. The same command goes on from there.", loop.progress.steps, reason)
-        else:
-            _export(setup, loop)
-        setup.ranks.heartbeat.is_watched = False
-        with setup.ranks.together():  # a launcher may end all ranks when the first one exits
-            trackers.close("stopped" if reason else "finished")
-            folder.release()
-    return _result(folder, loop.state(), finished=not reason)
-
-
-def _restore(setup: Setup, loop: Loop) -> None:
-    checkpoint, purpose = setup.origin.checkpoint, setup.origin.purpose
-    if not checkpoint or purpose == "weights":
-        return
-    if purpose == "optimizer":
-        loop.restore_optimizer(checkpoint)
-        return
-    loop.restore(checkpoint)
-    if purpose == "resume":
-        loop.saved_step, length = loop.progress.steps, setup.intervals.length
-        if length.unit != "tokens" and length.elapsed(loop.progress) > length.amount:
-            raise UserError(
-                f"This run is at step {loop.progress.steps}, which is beyond a length of {length}.",
-                f"To end it where it is, set steps: {loop.progress.steps}.",
-            )
-    elif setup.intervals.length.is_over(loop.progress):
-        raise UserError(
-            f"start.checkpoint is at step {loop.progress.steps}, so a run of {setup.intervals.length} is over.",
-            "A branch's length counts from the start of the first run: raise it.",
-        )
-    else:
-        loop.best_eval_loss = None
-    log.info("Resuming from step %d", loop.progress.steps)
-    planned, rate = checkpoint.state.next_lr, loop.schedule(loop.progress)
-    if not math.isclose(planned, rate, rel_tol=1e-6):
-        log.warning("The learning rate jumps from %.3g to %.3g: the run's length or schedule changed", planned, rate)
-
-
-def _export(setup: Setup, loop: Loop) -> None:
-    weights, inputs, folder = loop.engine.state.gather_weights(), setup.inputs, setup.folder
-    setup.ranks.heartbeat.is_watched = False  # an upload may take long
-    with setup.ranks.together():
-        if setup.ranks.is_main:
-            folder.check_owner()
-            with atomic(folder.model) as draft:
-                draft.mkdir()
-                weights |= setup.untrained
-                inputs.objective.export_extras(draft, weights, inputs.tokenizer)
-                config, weights = setup.wrapper.unwrap(inputs.config, weights)
-                write_model(draft, inputs.model_class, config, weights, inputs.tokenizer)
-                save_generation_files(inputs, setup.model.stock, draft)
-            folder.mark_finished(loop.state())
-    folder.check_shared(setup.ranks)  # any rank's caller may load the model next
-    log.info("Finished at step %d. The model is in %s/model", loop.progress.steps, folder.location)
-
-
-def _result(folder: RunFolder, state: RunState, finished: bool) -> Result:
-    step, tokens = state.progress.steps, state.progress.tokens
-    return Result(output=folder.path, finished=finished, step=step, tokens=tokens, eval_loss=state.eval_loss)
+        splitter = choose_splitter(model.with_loss, data, settings, ranks)
+        log_summary(run, splitter)
+        ranks.heartbeat.is_watched = True  # the long, uneven work is done, and the devices now communicate
+        limit = timeline.intervals.time_limit.amount
+        stop_requests = StopRequests(started + limit if limit else None)
+        with start_engine(model.with_loss, settings, ranks) as engine:
+            state = restore_state(run, engine)
+            with stop_requests.listening(), recording(run, state, job.console) as trackers:
+                assemble_loop(run, engine, splitter, state, job.console, stop_requests, [trackers, *callbacks]).train()
+                if not state.stop_reason:
+                    export_model(run, engine, state.stored(run, engine))
+    return Result.of(folder, state.progress, state.finite_eval_loss, finished=not state.stop_reason)

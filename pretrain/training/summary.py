@@ -1,21 +1,28 @@
 """The lines that a run prints before its first step."""
 
+import logging
+
 import torch
 
 from pretrain.build.batches import BatchSplitter
-from pretrain.build.setup import Setup
 from pretrain.distributed import Ranks
+from pretrain.distributed.gpus import warn_of_idle_gpus
 from pretrain.errors import redact
 from pretrain.preparation.description import source_rows
+from pretrain.training.state import Run
+
+log = logging.getLogger(__name__)
 
 
-def summarise(setup: Setup, splitter: BatchSplitter, expected_steps: int) -> str:
-    experiment, inputs, data, model = setup.experiment, setup.inputs, setup.data, setup.model
+def log_summary(run: Run, splitter: BatchSplitter) -> None:
+    experiment, inputs, data, model = run.experiment, run.inputs, run.data, run.model.packed
     batch, optimizer = experiment.batch, experiment.optimizer
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    weights = "pretrained weights" if inputs.source.is_trained else "random weights"
+    weights = f"weights from {run.start.checkpoint.name}" if run.start.checkpoint else weights
     size = f"{batch.sequences:,} sequences" if batch.sequences else f"{batch.tokens:,} tokens"
     micro = (
-        f"{splitter.accumulation} micro-batches a rank"
+        f"{splitter.accumulation} micro-batches per rank"
         if splitter.accumulation
         else f"micro-batches of up to {splitter.micro_tokens:,} tokens"
     )
@@ -25,21 +32,22 @@ def summarise(setup: Setup, splitter: BatchSplitter, expected_steps: int) -> str
     masks = f"; {experiment.objective.masks} masks" if has_masks else ""
     name = redact(experiment.model.name or inputs.source.name)  # not that of a copy in the cache
     rows = {
-        "Model": f"{name}, {parameters / 1e6:,.1f}M parameters, {setup.weights_origin}; {path}",
-        "Tokenizer": f"{inputs.tokenizer_origin}, {inputs.vocabulary.size:,} tokens",
+        "Model": f"{name}, {parameters / 1e6:,.1f}M parameters, {weights}; {path}",
+        "Tokenizer": f"{inputs.chosen_tokenizer.description}, {inputs.vocabulary.size:,} tokens",
         "Data": f"{data.train.num_tokens:,} tokens in {data.train.num_documents:,} {records}, "
-        f"{data.held_out.num_tokens:,} tokens held out",
+        f"{data.validation.num_tokens:,} validation tokens",
         **source_rows(data),
         "Objective": f"{experiment.objective.name}, {data.order.position_after(1):,} sequences of up to "
-        f"{experiment.data.max_length} an epoch{masks}",
+        f"{experiment.data.max_length} tokens per epoch{masks}",
         **({"Classes": f"{len(inputs.objective.classes):,}"} if inputs.objective.classes else {}),
-        "Batch": f"{size} a step, {micro}",
-        "Steps": f"{'' if experiment.steps else 'about '}{expected_steps:,}; {optimizer.name} at {optimizer.lr:g}, "
-        f"schedule {experiment.schedule.name}",
-        "Engine": f"{setup.settings.describe()}; {_hardware(splitter.ranks)}",
+        "Batch": f"{size} per step, {micro}",
+        "Steps": f"{'' if experiment.steps else 'about '}{run.timeline.expected_steps:,}; {optimizer.name} at "
+        f"{optimizer.lr:g}, schedule {experiment.schedule.name}",
+        "Engine": f"{run.settings.engine.describe()}; {_hardware(run.ranks)}",
         "Output": str(experiment.output),
     }
-    return "\n".join(f"{name:<10} {text}" for name, text in rows.items())
+    log.info("%s", "\n".join(f"{name:<10} {text}" for name, text in rows.items()))
+    warn_of_idle_gpus(run.ranks)
 
 
 def _hardware(ranks: Ranks) -> str:

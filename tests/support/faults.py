@@ -23,7 +23,9 @@ def spoiled(kind, steps=(), positions=(), rank=0):
     real_step, real_loss, now = Loop._step, Objective.summed_loss, {"spoil": False}
 
     def step(loop, batch, *arguments):
-        now["spoil"] = loop.ranks.rank == rank and (batch.after.steps in steps or batch.before.position in positions)
+        now["spoil"] = loop.run.ranks.rank == rank and (
+            batch.after.steps in steps or batch.before.position in positions
+        )
         return real_step(loop, batch, *arguments)
 
     def summed_loss(objective, term, logits, labels):
@@ -40,7 +42,7 @@ def hang_rank_1_at_step_3():
     real_step = Loop._step
 
     def step(loop, batch, *arguments):
-        while loop.ranks.rank == 1 and batch.after.steps == 3:
+        while loop.run.ranks.rank == 1 and batch.after.steps == 3:
             time.sleep(1)
         return real_step(loop, batch, *arguments)
 
@@ -70,7 +72,7 @@ def break_last_validation_on_rank_1():
     real_step = Loop._step
 
     def step(loop, batch, *arguments):
-        if loop.ranks.rank == 1 and batch.after.steps == loop.experiment.steps:
+        if loop.run.ranks.rank == 1 and batch.after.steps == loop.run.experiment.steps:
             HeldOutTexts.build = lambda *_: [][0]
         return real_step(loop, batch, *arguments)
 

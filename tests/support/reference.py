@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from pretrain.build.inputs import Inputs
+from pretrain.build.data import load_data
 from pretrain.models.building import build_model
+from tests.support.stages import inputs_of
 
 
 def padded(examples, pad_id):
@@ -92,8 +93,8 @@ class Trained:
 
 
 def train_plainly(experiment, warmup=0, clipping=1.0, skip=()):
-    inputs = Inputs(experiment, experiment.model.name)
-    data = inputs.read_data()
+    inputs = inputs_of(experiment, experiment.model.name)
+    data = load_data(experiment, inputs)
     examples, stream, size = data.train_examples, data.order, experiment.batch.sequences
     model = build_model(inputs.model_class, inputs.config, experiment.seed)
     decay = 0.01 if experiment.optimizer.weight_decay is None else experiment.optimizer.weight_decay

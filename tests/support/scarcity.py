@@ -7,7 +7,7 @@ import psutil
 
 from pretrain.engine.hardware import host_memory
 from pretrain.engine.memory.activations import Activations
-from pretrain.training import assembly
+from pretrain.training import run
 
 
 def always_measure(monkeypatch):
@@ -17,13 +17,13 @@ def always_measure(monkeypatch):
 
 def limit_memory_of_rank_1():
     """From the moment at which micro-batches are sized, the kernel grants it SPARE_MIB more."""
-    real = assembly.choose_division
+    real = run.choose_splitter
 
-    def choose_division(*arguments):
+    def choose_splitter(*arguments):
         limit = psutil.Process().memory_info().data + int(os.environ["SPARE_MIB"]) * 2**20
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         return real(*arguments)
 
     if os.environ["RANK"] == "1":
         resource.setrlimit(resource.RLIMIT_DATA, (host_memory() - 1,) * 2)
-        assembly.choose_division = choose_division
+        run.choose_splitter = choose_splitter

@@ -7,12 +7,12 @@ import torch
 import transformers
 
 from pretrain import UserError
-from pretrain.build.inputs import Inputs
 from pretrain.commands import dispatch
 from pretrain.data.text_samples import PIECE_BYTES, sample_pieces
 from tests.support.labelled import write_labelled
 from tests.support.processes import Job
 from tests.support.reference import padded
+from tests.support.stages import data_of
 from tests.support.workspace import PIECES, SHAPE, engine_json, make_documents, write_jsonl
 
 
@@ -69,7 +69,7 @@ def test_a_stock_models_figures_are_those_worked_out_by_hand(workspace, capsys):
     size, unknown, capitals = len("".join(texts).encode()), len("été".encode()), 1
     bits = sum(loss(*place, True) for place in places) / math.log(2) + 8 * (unknown + capitals)
     settings = {"tokenizer__name": workspace.folder / "stock", "data__eval": workspace.corpus}
-    held_out = Inputs(workspace.experiment(**settings), "bert-tiny").read_held_out()[""]
+    held_out = data_of(workspace.experiment(**settings)).eval_sets[""]
     batch = padded([held_out.build(index, 0) for index in range(len(held_out))], 0)
     output, has_label = model(**batch), batch["labels"] >= 0
     assert figures == pytest.approx(

@@ -7,12 +7,13 @@ from scipy import stats
 from sklearn import metrics
 
 from pretrain import UserError
-from pretrain.build.inputs import Inputs
+from pretrain.build.data import load_data
 from pretrain.commands import dispatch
 from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.finetuning.folder import claim
 from pretrain.objectives.task_metrics import entities, entity_figures
 from tests.support.labelled import write_labelled
+from tests.support.stages import data_of, inputs_of
 from tests.support.workspace import PIECES, SHAPE
 
 
@@ -111,8 +112,9 @@ def test_a_classifier_keeps_the_order_of_its_classes(workspace):
     write_labelled(workspace.corpus, "cls")
     config = workspace.folder / "config.json"
     transformers.BertConfig(**SHAPE, id2label={0: "yes", 1: "no"}).to_json_file(config)
-    inputs = Inputs(workspace.experiment(objective__name="cls"), str(config))
-    inputs.read_data()
+    experiment = workspace.experiment(objective__name="cls")
+    inputs = inputs_of(experiment, str(config))
+    load_data(experiment, inputs)
     assert inputs.objective.classes == inputs.config.label2id == {"yes": 0, "no": 1}
 
 
@@ -129,8 +131,9 @@ def test_a_long_sentence_keeps_every_tag_and_so_does_a_word_without_a_token(work
     workspace.corpus.write_text(
         "".join(json.dumps({"tokens": w, "tags": t}) + "\n" for w, t in [([], []), (words, tags)])
     )
-    inputs = Inputs(workspace.experiment(objective__name="tagging", data__max_length=6, data__holdout=0), "bert-tiny")
-    examples = inputs.read_data().train_examples
+    experiment = workspace.experiment(objective__name="tagging", data__max_length=6, data__holdout=0)
+    inputs = inputs_of(experiment)
+    examples = load_data(experiment, inputs).train_examples
     built = [examples.build(index, 0) for index in range(len(examples))]
     firsts = [PIECES[token] for one in built for token in one.input_ids[one.targets["tags"].positions]]
     assert firsts == ["ban", "[UNK]", "den", "bat", ".", "kin"]
@@ -149,7 +152,7 @@ def test_inputs_are_those_that_a_byte_level_tokenizer_gives_the_exported_model(w
     workspace.corpus.write_text("".join(json.dumps(row) + "\n" for row in rows))
     for objective, texts in (("cls", ["a b", "b ab"]), ("tagging", ["a ba"])):
         settings = {"objective__name": objective, "tokenizer__name": workspace.folder / "bytes", "data__holdout": 0}
-        example = Inputs(workspace.experiment(**settings), "bert-tiny").read_data().train_examples.build(0, 0)
+        example = data_of(workspace.experiment(**settings)).train_examples.build(0, 0)
         assert example.input_ids.tolist() == tokenizer(*texts)["input_ids"]
         assert example.second_segment is None
 

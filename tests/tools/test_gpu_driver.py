@@ -18,11 +18,11 @@ def test_unmarked():
     assert False
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("outcome", ["passes", "fails", "skips"])
+@pytest.mark.parametrize("outcome", ["green", "red", "grey"])
 def test_it(outcome):
-    if outcome == "skips":
+    if outcome == "grey":
         pytest.skip("no device")
-    assert outcome == "passes"
+    assert outcome == "green"
 """
 
 
@@ -43,10 +43,10 @@ def test_a_part_passes_only_if_tests_ran_and_none_failed_or_skipped(tmp_path, mo
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (tmp_path / "test_some.py").write_text(SOME_TESTS)
     selections = {
-        "failing": "fails",
-        "skipping": "passes or skips",
+        "failing": "red",
+        "skipping": "green or grey",
         "empty": "nothing",
-        "passing": "passes or unmarked",
+        "passing": "green or unmarked",
     }
     monkeypatch.setattr(gpu, "PARTS", {n: partial(gpu.run_tests, k, folder=tmp_path) for n, k in selections.items()})
     status, parts = rehearse(tmp_path / "results")

@@ -11,10 +11,10 @@ from sklearn.preprocessing import StandardScaler
 
 import pretrain
 from pretrain import UserError
-from pretrain.build.inputs import Inputs
 from pretrain.data.stream.order import Permutation
 from tests.support.labelled import write_labelled
 from tests.support.objectives import small
+from tests.support.stages import data_of
 from tests.support.workspace import SHAPE, StopAfter, engine_json, make_documents, write_jsonl
 
 
@@ -31,7 +31,7 @@ def test_named_sets_are_scored_apart_from_step_0_at_their_own_rate(workspace, mo
         # Untrained, and with another rate for training.
         result = workspace.train(name, data__eval=file, eval_every=1, steps=1, optimizer__lr=0)
         assert lines[0][f"eval_{name}_loss"] == pytest.approx(result.eval_loss, abs=1e-6)
-        examples = Inputs(workspace.experiment(data__eval=file), "bert-tiny").read_data().eval_examples
+        examples = data_of(workspace.experiment(data__eval=file)).eval_examples
         counts[name] = sum(len(examples.build(index, 0).targets["mlm"].labels) for index in range(len(examples)))
     pooled = sum(lines[-1][f"eval_{name}_loss"] * count for name, count in counts.items()) / sum(counts.values())
     assert lines[-1]["eval_loss"] == pytest.approx(pooled)
@@ -50,7 +50,7 @@ def test_step_0_is_logged_once_however_the_run_starts_again(workspace):
 
 def test_the_automatic_set_is_a_capped_number_of_whole_documents(workspace):
     write_jsonl(workspace.corpus, ["ban bat den"] * 5000)
-    held_out = Inputs(workspace.experiment(data__holdout=0.5), "bert-tiny").read_data().held_out
+    held_out = data_of(workspace.experiment(data__holdout=0.5)).validation
     assert (held_out.num_documents, held_out.num_tokens) == (2048, 3 * 2048)
 
 

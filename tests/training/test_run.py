@@ -12,9 +12,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pretrain
 from pretrain import UserError, distributed
 from pretrain.build.batches import BatchSplitter, ExampleRef
-from pretrain.build.inputs import Inputs
+from pretrain.build.data import load_data
 from pretrain.metrics.console import Console
 from tests.support.reference import padded
+from tests.support.stages import data_of, inputs_of
 from tests.support.workspace import NO_DROPOUT, PIECES, SHAPE, StopAfter, engine_json, snapshot
 
 
@@ -38,7 +39,7 @@ def test_the_model_loads_in_stock_transformers_and_has_the_reported_loss(workspa
     assert "pretrain" not in (folder / "config.json").read_text()
     assert transformers.pipeline("fill-mask", str(folder))("ban [MASK] den .")[0]["token_str"] in ("ban", ".")
 
-    held_out = Inputs(workspace.experiment(**settings), model).read_data().eval_examples
+    held_out = data_of(workspace.experiment(**settings), model).eval_examples
     batch = padded([held_out.build(index, 0) for index in range(len(held_out))], 0)
     output = transformers.AutoModelForPreTraining.from_pretrained(folder) if objective == "bert" else loaded
     assert result.eval_loss == pytest.approx(output(**batch).loss.item(), abs=2e-2 if "bf16" in engine else 1e-5)
@@ -135,8 +136,11 @@ def test_a_hub_model_starts_at_the_loss_that_transformers_gives(workspace, name)
     )
     settings = {"model__name": name, "tokenizer__name": None, "model__overrides": NO_DROPOUT, "data__holdout": 0}
     workspace.train(**settings, steps=1, batch__sequences=2, optimizer__name="sgd", optimizer__lr=0)
-    inputs = Inputs(workspace.experiment(**settings), name)
-    batch = padded([inputs.read_data().train_examples.build(index, 0) for index in range(2)], inputs.vocabulary.pad_id)
+    experiment = workspace.experiment(**settings)
+    inputs = inputs_of(experiment, name)
+    batch = padded(
+        [load_data(experiment, inputs).train_examples.build(index, 0) for index in range(2)], inputs.vocabulary.pad_id
+    )
     expected = transformers.AutoModelForMaskedLM.from_pretrained(name)(**batch).loss.item()
     assert workspace.series() == [pytest.approx(expected, abs=1e-4)]
 

@@ -1,9 +1,10 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
-from pretrain.training.timing import Timing
+from pretrain.engine.engine import Engine
 from tests.support.workspace import StopAfter
 
 PHASES = ("data", "forward", "backward", "optimizer", "checkpoint")
@@ -22,13 +23,15 @@ def test_each_line_has_the_seconds_of_every_phase(workspace):
     assert all(0 < line[f"{phase}_seconds"] < math.inf for line in lines for phase in PHASES)
 
 
-def test_seconds_are_means_that_start_anew_with_each_line(tmp_path):
-    timing = Timing(tmp_path, 0)
-    timing.end_step(1, {"forward": 1.0})
-    timing.end_step(2, {"forward": 4.0})
-    assert timing.take_means()["forward_seconds"] == 2.5
-    timing.end_step(3, {"forward": 7.0})
-    assert timing.take_means()["forward_seconds"] == 7
+def test_seconds_are_means_that_start_anew_with_each_line(workspace, monkeypatch):
+    real_step, seconds = Engine.step, iter([1.0, 4.0, 7.0])
+
+    def step(*arguments, **options):
+        return replace(real_step(*arguments, **options), seconds={"forward": next(seconds)})
+
+    monkeypatch.setattr(Engine, "step", step)
+    workspace.train(steps=3, log_every=2)
+    assert workspace.series(key="forward_seconds") == [2.5, 7]
 
 
 def test_profile_writes_a_trace_and_changes_no_loss(workspace):

@@ -23,8 +23,8 @@ FRAGMENTATION = {"cpu": 1.5, "cuda": 1.25}
 """For the gaps between tensors. benchmarks/planning.py checks the CPU's factor; the GPU's is a guess."""
 LEANER_SETTINGS = "set model.activation_checkpointing: true, then use ds_configs/zero3_offload.json"
 REMEDY = (
-    "Lower batch.micro_tokens (or raise gradient_accumulation_steps, if the DeepSpeed JSON sets it): the results stay "
-    f"the same. Next, {LEANER_SETTINGS}."
+    "Lower batch.micro_tokens (or raise gradient_accumulation_steps, if the DeepSpeed JSON sets it), which leaves the "
+    f"global batch as it is. Next, {LEANER_SETTINGS}."
 )
 
 _USABLE_SHARE = {"cpu": 0.6, "cuda": 0.8}

@@ -1,0 +1,48 @@
+"""The first stage of every command: checking the experiment, and joining the other ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TextIO
+
+from pretrain import distributed
+from pretrain.config.experiment import Experiment
+from pretrain.config.parsing import checked_copy
+from pretrain.config.validation import validate
+from pretrain.distributed import Ranks
+from pretrain.distributed.timeouts import hang_seconds
+from pretrain.distributed.watchdog import watched
+from pretrain.engine.memory.estimates import explained_exhaustion, keep_freed_memory
+from pretrain.errors import PretrainError, brief
+from pretrain.metrics.console import Console
+
+
+@dataclass(frozen=True)
+class Job:
+    ranks: Ranks
+    console: Console
+
+
+def check_experiment(experiment: Experiment) -> Experiment:
+    """A copy whose types and ranges have been checked. The caller's experiment is never changed."""
+    experiment = checked_copy(experiment)
+    validate(experiment)
+    return experiment
+
+
+@contextmanager
+def join_job(device: str, hang_timeout: str, stream: TextIO) -> Iterator[Job]:
+    """In the block, the log goes to `stream`, and a rank that dies or hangs ends the job."""
+    seconds = hang_seconds(hang_timeout)
+    ranks = distributed.join(device, seconds)
+    if ranks.device.type == "cpu":
+        keep_freed_memory()
+    with Console(stream, ranks.is_main) as console:
+        try:
+            with watched(ranks, seconds, console.write_to_file), explained_exhaustion():
+                yield Job(ranks, console)
+        except Exception as error:
+            # Not its repr, which for a decoding error holds all of the text.
+            cause = error if isinstance(error, PretrainError) else f"{type(error).__name__}: {brief(error)}"
+            console.write_to_file(f"Error: {cause}")
+            raise

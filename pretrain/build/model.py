@@ -1,0 +1,123 @@
+"""The model with its first weights, ready to be handed to the engine."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from pretrain.build.inputs import Inputs
+from pretrain.build.packing import pack
+from pretrain.build.settings import Settings
+from pretrain.build.starting_point import StartingPoint
+from pretrain.build.tokenizers import adds_words
+from pretrain.checkpoints.format import Checkpoint
+from pretrain.compress.compressor import Compressor
+from pretrain.config.experiment import Experiment, ModelConfig
+from pretrain.distributed import Ranks
+from pretrain.engine.model_transform import ModelTransform
+from pretrain.engine.state import WEIGHT
+from pretrain.errors import UserError
+from pretrain.models.adapting import add_words, copy_into, deep_init, untie
+from pretrain.models.building import build_model, check_length, load_model, recompute_layers, reserved_rows
+from pretrain.models.exporting import EXTRA, UNTRAINED_FILE, untrained_tensors
+from pretrain.models.optimized.compiling import compile_layers
+from pretrain.models.packed import PackedModel
+from pretrain.objectives.scoring import ModelWithLoss
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainableModel:
+    with_loss: ModelWithLoss
+    transform: ModelTransform
+    untrained: dict[str, torch.Tensor]
+    """Buffers and frozen parameters, which no optimizer holds."""
+
+    @property
+    def packed(self) -> PackedModel:
+        return self.with_loss.model
+
+
+def prepare_model(settings: Settings, start: StartingPoint, inputs: Inputs, ranks: Ranks) -> TrainableModel:
+    experiment, engine = settings.experiment, settings.engine
+    with ranks.together():
+        if adds_words(experiment.tokenizer) and start.state and start.restore != "resume":
+            raise UserError("Words cannot be added to a checkpoint.", "Start from the run's model/, in model.name.")
+        transform = choose_transform(experiment, start, inputs, ranks)
+        stock = create_model(experiment.model, start, inputs, experiment.seed)
+        check_length(stock, experiment.data.max_length)  # now with the real padding id
+        untrained = untrained_tensors(stock)
+        transform.wrap(stock)
+        packed = pack(stock, inputs.objective, experiment.model.attention, ranks.device, engine.dtype)
+        if engine.activation_checkpointing:
+            recompute_layers(stock)
+        if experiment.model.compile and not compile_layers(packed):
+            log.warning("model.compile is set, but %s has no layers that could be compiled", stock.config.model_type)
+    return TrainableModel(ModelWithLoss(packed, inputs.objective), transform, untrained)
+
+
+def choose_transform(experiment: Experiment, start: StartingPoint, inputs: Inputs, ranks: Ranks) -> ModelTransform:
+    if not experiment.compress.width or start.has_only_compressed_model:
+        return ModelTransform()
+    compressor = Compressor(experiment.compress, inputs.config, experiment.optimizer.lr or 0.0, ranks)
+    if experiment.steps:
+        compressor.plan(experiment.steps)  # any other length is known in steps once the data has been read
+    if not inputs.source.is_trained and not start.state:
+        log.warning("compress.width is set, but %s has random weights: nothing is inherited", start.model_name)
+    return compressor
+
+
+def create_model(config: ModelConfig, start: StartingPoint, inputs: Inputs, seed: int) -> transformers.PreTrainedModel:
+    """The stock model and the objective's own modules, with the starting point's weights or random ones."""
+    source, checkpoint = inputs.source, start.checkpoint
+    is_loaded = source.is_trained and not start.state and torch.get_default_device().type != "meta"
+    if is_loaded:
+        model = load_model(inputs.model_class, inputs.config, source.name, seed, source.fields)
+        add_words(model, dict(inputs.chosen_tokenizer.former_pieces))
+        if config.deep_init:
+            log.warning("model.deep_init has no effect on loaded weights")
+    else:
+        model = build_model(inputs.model_class, inputs.config, seed)
+        if config.deep_init:
+            deep_init(model)
+    if config.overrides.get("tie_word_embeddings") is False:
+        untie(model, ["lm_head.weight"])  # which T5's config does not do
+    if checkpoint:
+        untie(model, {key.removeprefix(f"{WEIGHT}/") for key in checkpoint.shapes})
+    if extra := inputs.objective.extra_modules(model, source.name if is_loaded else None):
+        setattr(model, EXTRA, torch.nn.ModuleDict(extra))
+    if checkpoint:
+        _take_weights(model, checkpoint, start.restore)
+    return model
+
+
+def _take_weights(model: transformers.PreTrainedModel, checkpoint: Checkpoint, restore: str | None) -> None:
+    """Check the shapes. Copy the values too, unless the engine will read just its own shards of them."""
+    if (file := checkpoint.path / UNTRAINED_FILE).exists():
+        own = model.state_dict()
+        for name, tensor in load_file(file).items():
+            if name in own and own[name].shape == tensor.shape:
+                own[name].copy_(tensor)
+    if model.can_generate() and (checkpoint.path / GENERATION_CONFIG_NAME).exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.path)
+    fresh = []
+    for name, parameter in (entry for entry in model.named_parameters() if entry[1].requires_grad):
+        key = f"{WEIGHT}/{name}"
+        shape = checkpoint.shapes.get(key)
+        fits = shape == parameter.shape
+        if shape and (restore == "weights" or (fits and restore == "optimizer")):
+            fits = copy_into(parameter, name, checkpoint.read_whole(key), reserved_rows(model))
+        if not fits and restore == "weights" and (shape is None or "classifier." in name):
+            fresh.append(name)
+        elif not fits:
+            raise UserError(
+                f"{name} has shape {list(parameter.shape)}, but {shape and list(shape)} in {checkpoint.name}.",
+                "Use the checkpoint's model and objective.",
+            )
+    if fresh:
+        shown = ", ".join(fresh[:8]) + ", and more" * (len(fresh) > 8)
+        log.warning("%s lacks these weights, which are newly initialized: %s", checkpoint.name, shown)

@@ -1,0 +1,34 @@
+"""A run's length, its intervals and its learning rate, which are known once the data is."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pretrain.build.data import Data
+from pretrain.build.intervals import Intervals
+from pretrain.build.settings import Settings
+from pretrain.config.durations import Progress
+from pretrain.engine.model_transform import ModelTransform
+from pretrain.engine.schedules import Schedule, make_schedule
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    intervals: Intervals
+    expected_steps: int
+    learning_rate: Callable[[Progress], float]
+    """For the step that follows."""
+
+
+def plan_timeline(settings: Settings, data: Data, transform: ModelTransform) -> Timeline:
+    experiment = settings.experiment
+    intervals = Intervals.of(experiment, data.order)
+    steps = intervals.expected_steps(experiment.batch, data.mean_length)
+    schedule = make_schedule(experiment, settings.engine.json_file, intervals.length, steps)
+    if isinstance(schedule, Schedule) and (oddity := schedule.oddity()):
+        log.warning("%s", oddity)
+    if plan := transform.plan(steps):
+        log.info("%s", plan)
+    return Timeline(intervals, steps, schedule)

@@ -1,0 +1,117 @@
+"""Turning steps and evaluations into metrics. Every rank computes them, and the first one writes them."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+
+from pretrain.config.durations import Progress
+from pretrain.data.stream.mixing import Mixture
+from pretrain.engine.engine import Engine
+from pretrain.metrics.callback import Callback
+from pretrain.metrics.console import Console
+from pretrain.metrics.files import MetricsFiles
+from pretrain.runs.files import PHASES
+from pretrain.training.callbacks.base import EveryRankCallback, Step
+from pretrain.training.state import Run, TrainerState
+
+_THROUGHPUT_STEPS = 50
+
+log = logging.getLogger(__name__)
+
+
+class MetricsLogging(EveryRankCallback):
+    def __init__(
+        self, run: Run, engine: Engine, state: TrainerState, console: Console, callbacks: Sequence[Callback]
+    ) -> None:
+        self._run, self._engine, self._state, self._console, self._callbacks = run, engine, state, console, callbacks
+        self._files = MetricsFiles(run.folder.path) if run.ranks.is_main else None
+        self._recent: deque[tuple[float, Progress]] = deque(maxlen=_THROUGHPUT_STEPS + 1)
+        self._timed_steps = 0
+
+    def on_train_begin(self) -> None:
+        self.rewind(self._state.progress.steps or -1)  # a fresh start also drops an earlier evaluation at step 0
+
+    def on_step_end(self, step: Step) -> None:
+        progress, result = step.after, step.result
+        for part, seconds in result.seconds.items():
+            self._state.seconds[part] += seconds
+        self._timed_steps += 1
+        throughput, status = self._show_progress(step)
+        if not step.is_logged:
+            return
+        has_accuracy = self._run.inputs.objective.label_kind != "number"
+        metrics = {
+            "step": progress.steps,
+            **(result.scores.metrics() if has_accuracy else {"loss": result.scores.loss}),
+            "lr": step.lr,
+            "grad_norm": result.grad_norm,
+            "tokens": progress.tokens,
+            "epoch": self._run.data.order.epochs_at(progress.position),
+            **self._by_source(progress),
+            **self._run.model.transform.figures(self._engine.state),
+            **{f"{part}_seconds": self._state.seconds.pop(part, 0.0) / self._timed_steps for part in PHASES},
+            "tokens_per_second": throughput,
+            "loss_scale": result.loss_scale,
+            "skipped_steps": self._state.skipped_steps,
+            "time": time.time(),
+        }
+        self._timed_steps = 0
+        log.info("%s  lr %.2e  gradient norm %.2f", status, step.lr, result.grad_norm, extra={"is_progress": True})
+        if self._files:
+            self._files.write(metrics)
+        for callback in self._callbacks:
+            callback.on_log(metrics)
+
+    def close(self) -> None:
+        self._console.hide_progress()
+
+    def log_evaluation(self, results: Mapping[str, float]) -> None:
+        step = self._state.progress.steps
+        if not step:
+            self._restart_clock()
+        if not results:
+            return
+        shown = ", ".join(f"{name.removeprefix('eval_').replace('_', ' ')} {v:.4f}" for name, v in results.items())
+        log.info("Step %d, validation: %s", step, shown)
+        metrics = {"step": step, **results, "time": time.time()}
+        if self._files:
+            self._files.write(metrics)
+        for callback in self._callbacks:
+            callback.on_evaluation(metrics)
+
+    def rewind(self, step: int) -> None:
+        """Drop what was logged after a step, since the run is about to repeat it."""
+        if self._files:
+            self._files.rewind(step)
+        self._restart_clock()
+
+    def flush(self) -> None:
+        if self._files:
+            self._files.sync()
+
+    def _restart_clock(self) -> None:
+        self._recent.clear()
+        self._recent.append((time.monotonic(), self._state.progress))
+
+    def _show_progress(self, step: Step) -> tuple[float, str]:
+        progress, length, now = step.after, self._run.timeline.intervals.length, time.monotonic()
+        self._recent.append((now, progress))
+        then, earlier = self._recent[0]
+        throughput, done = (progress.tokens - earlier.tokens) / (now - then), min(1.0, length.fraction(progress))
+        left = timedelta(seconds=round((now - then) * (1 - done) / (done - length.fraction(earlier))))
+        of_total = f"/{length.amount:.0f}" if length.unit == "steps" else f" ({done:.0%})"
+        loss = step.result.scores.loss
+        status = f"step {progress.steps}{of_total}  loss {loss:.3f}  {throughput:,.0f} tokens/s  {left} left"
+        self._console.show_progress(done, status)
+        return throughput, status
+
+    def _by_source(self, progress: Progress) -> dict[str, float]:
+        if not isinstance(order := self._run.data.order, Mixture):
+            return {}
+        columns: dict[str, Sequence[float]] = {
+            "tokens": progress.source_tokens,
+            "epoch": order.source_epochs_at(progress.position),
+        }
+        return {f"source_{number}_{name}": value for name, row in columns.items() for number, value in enumerate(row)}

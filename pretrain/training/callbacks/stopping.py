@@ -1,0 +1,34 @@
+"""Stopping all ranks at one step, when a signal, the time limit or a user's callback asks one of them to."""
+
+import logging
+from collections.abc import Sequence
+
+from pretrain.distributed import Ranks
+from pretrain.metrics.callback import Callback
+from pretrain.training.callbacks.base import EveryRankCallback, Vote
+from pretrain.training.state import TrainerState
+from pretrain.training.stop_requests import StopRequests
+
+log = logging.getLogger(__name__)
+
+
+class Stopping(EveryRankCallback):
+    def __init__(
+        self, ranks: Ranks, state: TrainerState, requests: StopRequests, callbacks: Sequence[Callback]
+    ) -> None:
+        self._ranks, self._state, self._requests, self._callbacks = ranks, state, requests, callbacks
+        self._own_reason: str | None = None
+
+    def vote(self) -> Vote:
+        self._own_reason = self._requests.reason
+        if not self._own_reason and any(callback.should_stop() for callback in self._callbacks):
+            self._own_reason = "a callback"
+        return Vote.STOP if self._own_reason else Vote.NOTHING
+
+    def on_votes(self, votes: Vote) -> None:
+        if Vote.STOP in votes:
+            self._state.stop_reason = next(filter(None, self._ranks.gather(self._own_reason)))
+
+    def on_train_end(self) -> None:
+        if reason := self._state.stop_reason:
+            log.info("Stopped at step %d by %s. The same command resumes the run.", self._state.progress.steps, reason)

@@ -1,0 +1,60 @@
+"""Opening a run's output, and recording a start in it."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pretrain.config.experiment import Experiment
+from pretrain.distributed import Ranks
+from pretrain.errors import UserError
+from pretrain.metrics.console import Console
+from pretrain.metrics.trackers import Trackers, require_libraries
+from pretrain.runs.folder import RunFolder
+from pretrain.runs.remote_folder import RemoteRunFolder
+from pretrain.runs.settings import record_settings
+from pretrain.runs.starts import gather_hardware, record_start
+from pretrain.storage.cache import Cache
+from pretrain.storage.remote import is_url
+from pretrain.training.state import Run, TrainerState
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_output(experiment: Experiment, ranks: Ranks) -> Iterator[RunFolder]:
+    if (output := experiment.output) is None:
+        raise UserError("output is not set.", "Name the run's folder, as in `--output runs/first`.")
+    with ranks.together():
+        cache = Cache(experiment.data.cache)
+        folder = RemoteRunFolder(output, cache) if is_url(output) else RunFolder(Path(output).expanduser())
+        if ranks.is_main:
+            require_libraries(experiment.tracking)
+    try:
+        yield folder
+    finally:
+        folder.release()
+
+
+@contextmanager
+def recording(run: Run, state: TrainerState, console: Console) -> Iterator[Trackers]:
+    """Claim the folder, write the settings and this start into it, and open the trackers."""
+    folder, ranks, step = run.folder, run.ranks, state.progress.steps
+    experiment, hardware = copy.deepcopy(run.experiment), gather_hardware(ranks)
+    if run.start.model_name != str(run.start.folder):
+        experiment.model.name = experiment.model.name or run.start.model_name
+    with Trackers(experiment.tracking) as trackers:
+        with ranks.together():
+            if ranks.is_main:
+                folder.claim()
+                console.copy_to(folder.log)
+                folder.history.clear_after(step)
+                record_settings(folder, experiment, run.settings.engine)
+                trackers.open(folder, record_start(folder.path, step, hardware, ranks))
+        folder.check_shared(ranks)
+        yield trackers
+        ranks.heartbeat.is_watched = False
+        with ranks.together():  # a launcher may end all ranks when the first one exits
+            trackers.close("stopped" if state.stop_reason else "finished")
+            folder.release()

@@ -1,0 +1,112 @@
+"""What a run is made of, what changes while it trains, and what it returns."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pretrain.build.data import Data
+from pretrain.build.inputs import Inputs
+from pretrain.build.model import TrainableModel
+from pretrain.build.settings import Settings
+from pretrain.build.starting_point import StartingPoint
+from pretrain.build.timeline import Timeline
+from pretrain.checkpoints.format import RunState
+from pretrain.config.durations import Progress
+from pretrain.config.experiment import Experiment
+from pretrain.distributed import Ranks
+from pretrain.engine.engine import Engine
+from pretrain.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the stages have built."""
+
+    ranks: Ranks
+    folder: RunFolder
+    settings: Settings
+    start: StartingPoint
+    inputs: Inputs
+    model: TrainableModel
+    data: Data
+    identity: dict[str, Any]
+    timeline: Timeline
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.settings.experiment
+
+    def is_over(self, progress: Progress) -> bool:
+        return self.timeline.intervals.length.is_over(progress)
+
+
+@dataclass
+class TrainerState:
+    """It is the same on every rank, apart from the seconds."""
+
+    progress: Progress = field(default_factory=Progress)
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    mean_loss: float = 0.0
+    steps_in_mean: int = 0
+    eval_loss: float | None = None
+    """At this very step."""
+    best_eval_loss: float | None = None
+    is_best: bool = False
+    saved_step: int | None = None
+    stop_reason: str | None = None
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Spent on each part of a step, since the last logged one."""
+
+    @property
+    def finite_eval_loss(self) -> float | None:
+        return self.eval_loss if self.eval_loss is not None and math.isfinite(self.eval_loss) else None
+
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.seconds[part] += time.perf_counter() - began
+
+    def stored(self, run: Run, engine: Engine, is_permanent: bool = False) -> RunState:
+        guard = {"skipped": self.skipped_steps, "in_a_row": self.skipped_in_a_row, "mean": self.mean_loss}
+        return RunState(
+            progress=self.progress,
+            identity=run.identity,
+            updates=engine.updates,
+            next_lr=run.timeline.learning_rate(self.progress),
+            loss_scale=engine.loss_scale.state(),
+            guard=guard | {"seen": self.steps_in_mean},
+            eval_loss=self.finite_eval_loss,
+            best_eval_loss=self.best_eval_loss,
+            is_permanent=is_permanent,
+        )
+
+    def load(self, stored: RunState) -> None:
+        self.progress, self.eval_loss, self.best_eval_loss = stored.progress, stored.eval_loss, stored.best_eval_loss
+        guard = stored.guard
+        self.skipped_steps, self.skipped_in_a_row = int(guard.get("skipped", 0)), int(guard.get("in_a_row", 0))
+        self.mean_loss, self.steps_in_mean = guard.get("mean", 0.0), int(guard.get("seen", 0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    output: Path
+    """The run's folder, with `model/` in it if the run finished. For a URL, the local folder that was copied there."""
+    finished: bool
+    """False if the run was stopped early. The same experiment then resumes it."""
+    step: int
+    tokens: int
+    eval_loss: float | None
+    """At the last step, if it had an evaluation."""
+
+    @classmethod
+    def of(cls, folder: RunFolder, progress: Progress, eval_loss: float | None, finished: bool) -> "Result":
+        return cls(
+            output=folder.path, finished=finished, step=progress.steps, tokens=progress.tokens, eval_loss=eval_loss
+        )
