@@ -1,4 +1,4 @@
-"""How long a step waits for a checkpoint, and how long a run takes to resume, beside a fresh start."""
+"""How long a step waits for a checkpoint, and how long a run takes to resume, compared with a fresh start."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
     import pretrain
 
     train = pretrain.train  # imports everything
-    figures: dict[str, float] = {}
+    results: dict[str, float] = {}
 
     class Clock(pretrain.Callback):
         save_began: float | None = None
@@ -29,14 +29,14 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
                 self.save_began = time.perf_counter()
 
         def should_stop(self) -> bool:
-            figures.setdefault("start", time.perf_counter() - began)
+            results.setdefault("start", time.perf_counter() - began)
             if self.save_began:
-                figures["pause"] = time.perf_counter() - self.save_began
+                results["pause"] = time.perf_counter() - self.save_began
             return self.save_began is not None
 
         def on_checkpoint(self, location: str) -> None:
-            figures["write"] = time.perf_counter() - (self.save_began or began)
-            figures["GiB"] = sum(file.stat().st_size for file in Path(location).iterdir()) / 2**30
+            results["write"] = time.perf_counter() - (self.save_began or began)
+            results["GiB"] = sum(file.stat().st_size for file in Path(location).iterdir()) / 2**30
 
     experiment = pretrain.Experiment(output=options.worker, steps=1000, log_every=1, eval_every=0)
     experiment.model.name, experiment.tokenizer.name = options.model, TOKENIZER
@@ -45,7 +45,7 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
     experiment.checkpoint.background = not options.foreground
     began = time.perf_counter()
     train(experiment, [Clock()])
-    return figures
+    return results
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""Helpers that several benchmarks use."""
 
 import json
 import os
@@ -17,7 +17,7 @@ def books() -> Path:
 
 
 def in_fresh_process(module: str, arguments: Sequence[str]) -> dict[str, Any]:
-    """Run a benchmark's worker, so that no measurement warms or bloats the next. Its last line is JSON."""
+    """Run a worker, whose last line is JSON. A new process keeps its caches and memory from the next measurement."""
     done = subprocess.run([sys.executable, "-m", module, *arguments], capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)

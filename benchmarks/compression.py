@@ -1,4 +1,4 @@
-"""Three ways to a model of half the width, at equal steps: compression, a cut by weight magnitude, random weights.
+"""Three ways to a model of half the width, at equal steps: compression, pruning by magnitude, random weights.
 
     python -m benchmarks.compression FOLDER           # trains what FOLDER lacks, and times the results
     python -m benchmarks.compression FOLDER --speed   # only times the models that are there
@@ -28,12 +28,12 @@ from pretrain.storage.atomic import atomic
 
 SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
 WIDTH, LENGTH, STEPS = 192, 64, 200
-RATES = {"compressed": [3e-4], "cut": [2e-4, 5e-4, 1e-3], "random": [1e-3, 2e-3]}
+LEARNING_RATES = {"compressed": [3e-4], "cut": [2e-4, 5e-4, 1e-3], "random": [1e-3, 2e-3]}
 
 
 def train(output: Path, model: object, rate: float, **settings: Any) -> None:
-    """A run that has finished is left as it is."""
-    # Another seed than the head's run had, so that the examples are not the ones it saw.
+    """A run that has already finished is not repeated."""
+    # The seed differs from that of the wide model's run, so that the examples differ from those it saw.
     usual = {"seed": 2, "steps": STEPS, "batch.sequences": 16, "log_every": 10, "checkpoint.every": 0}
     given = {"output": output, "model.name": model, "optimizer.lr": rate, "data.train": books()}
     flags = usual | given | {"data.max_length": LENGTH} | settings
@@ -42,7 +42,7 @@ def train(output: Path, model: object, rate: float, **settings: Any) -> None:
 
 @torch.no_grad()
 def cut_by_magnitude(wide: Path, destination: Path) -> None:
-    """Keeps the channels whose weights are largest. Through compactors that are the identity, merging only slices."""
+    """Keeps the channels whose weights are largest. With identity compactors, merging only slices the weights."""
     model = transformers.AutoModelForMaskedLM.from_pretrained(wide)
     layout = Layout(model.config, WIDTH, "dim")
     groups = {name: layout.group(name) for name in add_compactors(model, layout)}
@@ -67,31 +67,31 @@ def train_all(folder: Path, methods: list[str]) -> None:
         "random": (cut / "config.json", {"tokenizer.name": wide}),
     }
     for method in methods:
-        for rate in RATES[method]:
-            train(folder / f"{method}-{rate:g}", starts[method][0], rate, **starts[method][1])
+        for lr in LEARNING_RATES[method]:
+            train(folder / f"{method}-{lr:g}", starts[method][0], lr, **starts[method][1])
 
 
 @torch.inference_mode()
 def speeds(models: list[Any], repeats: int = 9) -> list[float]:
-    """Tokens a second through stock encoders, which take turns so that a slow spell meets them all."""
+    """The inference throughput of stock encoders. They take turns, so that a busy machine slows them all alike."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     encoders = [model.base_model.to(device, fastest_dtype(device)) for model in models]
     ids = torch.randint(1000, 30000, (32, LENGTH), generator=torch.Generator().manual_seed(0)).to(device)
     seconds: list[list[float]] = [[] for _ in models]
     for _ in range(1 + repeats):
-        for encoder, own in zip(encoders, seconds, strict=True):
+        for encoder, times in zip(encoders, seconds, strict=True):
             started = time.perf_counter()
             encoder(ids).last_hidden_state[0, 0, 0].item()
-            own.append(time.perf_counter() - started)
-    return [ids.numel() / statistics.median(own[1:]) for own in seconds]
+            times.append(time.perf_counter() - started)
+    return [ids.numel() / statistics.median(times[1:]) for times in seconds]
 
 
 def report(folder: Path) -> None:
-    runs = [folder / "wide", *sorted(run for method in RATES for run in folder.glob(f"{method}-*"))]
+    runs = [folder / "wide", *sorted(run for method in LEARNING_RATES for run in folder.glob(f"{method}-*"))]
     runs = [run for run in runs if (run / "model").is_dir()]
     models = [transformers.AutoModelForMaskedLM.from_pretrained(run / "model") for run in runs]
     print(describe_machine())
-    print("| Run | Held-out loss | Parameters | In the layers | Inference, tokens/s |\n" + "| --- " * 5 + "|")
+    print("| Run | Validation loss | Parameters | In the layers | Inference, tokens/s |\n" + "| --- " * 5 + "|")
     for run, model, speed in zip(runs, models, speeds(models), strict=True):
         loss = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"]
         sizes = [sum(p.numel() for p in part.parameters()) / 1e6 for part in (model, model.base_model.encoder)]
@@ -100,9 +100,9 @@ def report(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="Keeps the runs.")
+    parser.add_argument("folder", type=Path, help="The folder for the runs.")
     parser.add_argument("--speed", action="store_true", help="Train nothing.")
-    parser.add_argument("--methods", nargs="+", choices=list(RATES), default=list(RATES))
+    parser.add_argument("--methods", nargs="+", choices=list(LEARNING_RATES), default=list(LEARNING_RATES))
     arguments = parser.parse_args()
     if not arguments.speed:
         train_all(arguments.folder, arguments.methods)

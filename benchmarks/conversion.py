@@ -11,7 +11,7 @@ from benchmarks.common import TOKENIZER, books, describe_machine, in_fresh_proce
 
 
 def make_sources(folder: Path, model_name: str) -> dict[str, float]:
-    """A step of our own, and then one of a plain DeepSpeed script under ZeRO-3."""
+    """Write a checkpoint after one step of pretrain, and another after one step of plain DeepSpeed with ZeRO-3."""
     import torch
     import transformers
 

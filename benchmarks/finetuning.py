@@ -1,4 +1,4 @@
-"""Fine-tuning on BANKING77: what pretraining is worth, and `pretrain finetune` beside `transformers.Trainer`.
+"""Fine-tuning on BANKING77: what pretraining gains, and `pretrain finetune` against `transformers.Trainer`.
 
 python -m benchmarks.finetuning pretraining --model runs/cpu_30min
 python -m benchmarks.finetuning trainer
@@ -50,11 +50,11 @@ def with_pretrain(options: argparse.Namespace, model: str, scratch: str) -> list
     } | ({"steps": options.steps} if options.steps else {"epochs": options.epochs})
     with redirect_stdout(io.StringIO()) as printed:
         finetune.run([model, "--json", *(f"--{key}={value}" for key, value in settings.items())])
-    return [figures["accuracy"] for figures in json.loads(printed.getvalue())["seeds"].values()]
+    return [metrics["accuracy"] for metrics in json.loads(printed.getvalue())["seeds"].values()]
 
 
 def with_trainer(options: argparse.Namespace, model: str, scratch: str) -> list[float]:
-    """With each batch padded to its longest, in the same precision, and with no checkpoint."""
+    """Trainer pads each batch to its longest text, uses the same precision, and saves no checkpoint."""
     import torch
     import transformers
 
@@ -143,7 +143,7 @@ def main() -> None:
     print(
         f"{describe_machine()}\n{options.model}: {length} of {BATCH} sequences, {options.optimizer} at {options.lr:g}\n"
     )
-    print("| | accuracy, % | by seed | seconds a seed |\n| --- | --- | --- | --- |")
+    print("| | accuracy, % | by seed | seconds per seed |\n| --- | --- | --- | --- |")
     for worker in ["both"] if options.comparison == "pretraining" else ["pretrain finetune", "Trainer"]:
         for name, found in in_fresh_process("benchmarks.finetuning", [*sys.argv[1:], "--worker", worker]).items():
             each = ", ".join(f"{100 * accuracy:.2f}" for accuracy in found["accuracies"])

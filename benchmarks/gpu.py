@@ -1,6 +1,6 @@
 """`make gpu`: the CUDA tests, `pretrain doctor --train` and the GPU benchmark, without the network.
 
-Each part has a time limit and writes PART.json, again after each result, so that a failure loses nothing before it.
+Each part has a time limit. It rewrites PART.json after each result, so that a failure keeps the earlier results.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from pretrain.errors import brief
 from pretrain.storage.atomic import write_json
 
 ROOT = Path(__file__).parents[1]
-# With the imports before it and the wrapping up after it, a part stays under ten minutes.
+# Together with the imports and the clean-up, this keeps a part under ten minutes.
 SECONDS = 520
 
 Result = dict[str, Any]
@@ -34,7 +34,7 @@ Result = dict[str, Any]
 
 @dataclass(frozen=True)
 class Session:
-    """What one part works with."""
+    """The temporary folder and the deadline of one part."""
 
     scratch: Path
     deadline: float
@@ -53,7 +53,7 @@ def run_tests(selection: str, session: Session, folder: Path = ROOT / "tests") -
     ended = session.python("-m", "pytest", *options, *files)
     for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
         if "name" in case.attrib:  # a test that was interrupted has none
-            # A test that was skipped has shown nothing.
+            # A skipped test counts as failed, because it has checked nothing.
             faults = [f"{child.tag}: {child.text}" for child in case if child.tag in ("failure", "error", "skipped")]
             result = {"name": f"{case.get('classname')}.{case.get('name')}", "ok": not faults}
             yield result | ({"error": "\n".join(faults)[-4000:]} if faults else {})
@@ -132,7 +132,7 @@ def run_part(name: str, folder: Path, seconds: float, is_rehearsal: bool) -> boo
         print(f"  {'ok' if result['ok'] else 'FAILED':<7}{result['name']}  {detail}".rstrip(), flush=True)
 
     print(name, flush=True)
-    save(is_finished=False)  # an earlier run's file must not pass for this one's
+    save(is_finished=False)  # replaces the file of an earlier run, which could be mistaken for this one's
     with tempfile.TemporaryDirectory(prefix="gpu-", ignore_cleanup_errors=True) as scratch:
         try:
             for result in PARTS[name](Session(Path(scratch), began + seconds, is_rehearsal)):

@@ -1,4 +1,4 @@
-"""Running a command with a deadline, at which all that it started ends too."""
+"""Running a command with a deadline, at which the command and all its child processes are ended."""
 
 import signal
 import subprocess
@@ -32,7 +32,7 @@ def run_python(arguments: Sequence[str], deadline: float, variables: Mapping[str
     """`deadline` is a reading of `time.monotonic`."""
     if time.monotonic() >= deadline:
         return Ended(None, "", "")
-    # Files, since a pipe stays open for as long as any grandchild lives.
+    # The output goes to files, because a pipe stays open for as long as any grandchild lives.
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         command, status = [sys.executable, *arguments], None
         process = subprocess.Popen(
@@ -50,7 +50,7 @@ def run_python(arguments: Sequence[str], deadline: float, variables: Mapping[str
 
 
 def _end(process: subprocess.Popen) -> None:
-    """As by Ctrl-C first, on which pytest and the doctor still give the results that they have."""
+    """Send SIGINT before killing, so that pytest and the doctor still write the results that they have."""
     descendants = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(signal.SIGINT)
     with suppress(subprocess.TimeoutExpired):

@@ -1,4 +1,4 @@
-"""The other ways to train the same model: transformers.Trainer, and a plain PyTorch loop."""
+"""The baselines of the throughput benchmark: transformers.Trainer, and a plain PyTorch loop."""
 
 import time
 from itertools import chain, islice, repeat
@@ -17,7 +17,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 def run_trainer(
     work: Workload, corpus: Path, dtype: torch.dtype, output: str, tuned: bool = False, compiled: bool = False
 ) -> Marks:
-    """Its optimizer is fused AdamW by default."""
+    """Trainer's default optimizer is fused AdamW, like ours."""
     marks: Marks = []
 
     class Clock(transformers.TrainerCallback):
@@ -54,7 +54,7 @@ def run_trainer(
 
 
 def run_plain_loop(work: Workload, corpus: Path, dtype: torch.dtype, _output: str) -> Marks:
-    """Grouped by length, with the head on labelled positions only."""
+    """Batches are grouped by length, and the head runs on labelled positions only."""
     rows, model = work.rows(corpus), work.stock_model().to(DEVICE).train()
     head = model.cls if hasattr(model, "cls") else torch.nn.Sequential(model.head, model.decoder)
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=WEIGHT_DECAY, fused=True)
@@ -95,7 +95,7 @@ def _collator(work: Workload) -> Any:
 
 
 def _workers() -> int:
-    return 4 if DEVICE.type == "cuda" else 0  # on a CPU they would only take its cores from the model
+    return 4 if DEVICE.type == "cuda" else 0  # on a CPU workers would only take cores from the model
 
 
 def now() -> float:

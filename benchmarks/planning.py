@@ -1,4 +1,4 @@
-"""The memory that `pretrain plan` foretells, against the measured peak of the same run.
+"""The memory that `pretrain plan` estimates, against the measured peak of the same run.
 
 python -m benchmarks.planning [--models bert-mini bert-base] [--KEY VALUE]...
 """
@@ -35,7 +35,7 @@ def main() -> None:
         return
     flags = [f"--data.train={options.corpus}", f"--tokenizer.name={TOKENIZER}", "--batch.sequences=8"]
     flags += ["--steps=3", "--eval_every=0", *own_flags]
-    in_fresh_process("pretrain", ["prepare", *flags, "--json"])  # so that no peak is the tokenizer's
+    in_fresh_process("pretrain", ["prepare", *flags, "--json"])  # so that tokenizing sets no peak
     print(describe_machine(), "", "| model | parameters | estimate, MiB | peak, MiB | error |", sep="\n")
     print("| --- | --- | --- | --- | --- |")
     for model in options.models:

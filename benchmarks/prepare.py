@@ -18,7 +18,7 @@ from benchmarks.common import TOKENIZER, books, describe_machine, in_fresh_proce
 
 _BARE_BATCH_CHARACTERS = 1 << 22
 _BARE_MEGABYTES = 60
-"""Its rate is steady well before this."""
+"""The throughput of bare `tokenizers` is steady well before this size."""
 _SHARDS = 1000
 _WINDOW = 126
 
@@ -27,10 +27,10 @@ def texts(megabytes: int, layout: str) -> Iterator[str]:
     """The books over and over: their chapters, or their paragraphs."""
     chapters = [json.loads(line)["text"] for book in sorted(books().glob("*.jsonl")) for line in book.open("rb")]
     units = chapters if layout == "jsonl" else [line for text in chapters for line in text.split("\n") if line.strip()]
-    room = megabytes * 10**6
+    remaining = megabytes * 10**6
     for text in itertools.cycle(units):
         yield text
-        if (room := room - len(text.encode())) < 0:
+        if (remaining := remaining - len(text.encode())) < 0:
             return
 
 
@@ -53,7 +53,7 @@ class Stopwatch:
 
 
 def bare(options: argparse.Namespace) -> dict[str, float]:
-    """The library's quickest call, on text that is in memory already. The ids are counted, and not even fetched."""
+    """The library's fastest call, on text that is already in memory. The ids are only counted, and not copied."""
     from tokenizers import Tokenizer
 
     tokenizer, size = Tokenizer.from_pretrained(TOKENIZER), _BARE_BATCH_CHARACTERS
@@ -78,7 +78,7 @@ def _experiment(options: argparse.Namespace, *flags: str) -> Any:
 
 
 def prepare(options: argparse.Namespace) -> dict[str, float]:
-    """All of `prepare` on an empty cache, but for importing torch and transformers."""
+    """All of `prepare` on an empty cache, except for importing torch and transformers."""
     import transformers.models.bert.modeling_bert  # noqa: F401
 
     from pretrain.preparation.corpus import prepare
@@ -117,7 +117,7 @@ def synthetic_store(folder: Path, tokenizer: Any, windows_per_document: int) -> 
     length = _WINDOW * windows_per_document
     block = np.random.default_rng(0).integers(1000, len(tokenizer), _WINDOW * 10_000)
     with ShardWriter(folder / "0", {TOKENS: np.uint16}) as writer:
-        for _ in range(101):  # a little more, since some is held out
+        for _ in range(101):  # a little more, since some goes to the validation split
             writer.extend(TOKENS, block, np.arange(length, len(block) + 1, length))
     for number in range(1, _SHARDS):
         os.link(folder / "0", folder / str(number))
@@ -151,7 +151,7 @@ def main() -> None:
         folder, tokenizer, peaks = Path(scratch), load_tokenizer(TOKENIZER), []
         tokenizer.save_pretrained(folder / "tokenizer")
         print(
-            "| MB | tokens | bare, tokens/s | prepare, tokens/s | share (by CPU time) | peak, MB |\n"
+            "| MB | tokens | bare, tokens/s | prepare, tokens/s | ratio (by CPU time) | peak, MB |\n"
             + "| --- " * 6
             + "|"
         )
@@ -163,13 +163,13 @@ def main() -> None:
             peaks.append(ours["peak"])
             wall, cpu = ([one["tokens"] / one[clock] for one in (peer, ours)] for clock in ("wall", "cpu"))
             times = f"{wall[0]:,.0f} | {wall[1]:,.0f}"
-            shares = f"{wall[1] / wall[0]:.0%} ({cpu[1] / cpu[0]:.0%})"
-            print(f"| {megabytes} | {ours['tokens']:,} | {times} | {shares} | {ours['peak']:,.0f} |", flush=True)
+            ratios = f"{wall[1] / wall[0]:.0%} ({cpu[1] / cpu[0]:.0%})"
+            print(f"| {megabytes} | {ours['tokens']:,} | {times} | {ratios} | {ours['peak']:,.0f} |", flush=True)
         print(f"\nPeak memory grows by {peaks[-1] / peaks[0] - 1:.0%}.")
         for windows in (1, 100):
             got = measure("first_batch", f"--path={synthetic_store(folder / str(windows), tokenizer, windows)}")
             print(
-                f"First batch of {got['sequences']:,} sequences, {windows} a document: "
+                f"First batch of {got['sequences']:,} sequences, {windows} per document: "
                 f"{got['wall']:.1f} s ({got['cpu']:.1f} s of CPU)"
             )
 

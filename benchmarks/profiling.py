@@ -15,7 +15,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 from pretrain.engine.hardware import fastest_dtype
 
 _KINDS = {
-    "matrix products": r"::(\w*mm_?|_linear_pointwise)$",
+    "matmuls": r"::(\w*mm_?|_linear_pointwise)$",
     "copies and casts": r"::(copy_|cat|fill_|zero_|index_\w+)$",
     "softmax": "softmax",
     "GELU": "gelu",

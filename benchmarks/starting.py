@@ -1,4 +1,4 @@
-"""Seconds from the command to the first step, with the text tokenized already, beside those of the imports alone."""
+"""Seconds from the command to the first step, with the text already tokenized, and those of the imports alone."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Real tokens per second through the whole training loop: pretrain and its peers, in turn, in fresh processes.
+"""Real tokens per second through the entire training loop: pretrain and the baselines, in turn, in fresh processes.
 
 All get the same model, tokenizer, text, batch, dropout, mask rate, clipping and optimizer, at the machine's fastest
 precision. The first steps warm up and are not timed.
@@ -51,7 +51,7 @@ def run_pretrain(
     experiment.batch.sequences, experiment.objective.mask_rate = work.sequences, MASK_RATE
     experiment.optimizer.lr, experiment.optimizer.weight_decay = RATE, WEIGHT_DECAY
     experiment.deepspeed = "zero0_fp32" if dtype == torch.float32 else None
-    experiment.checkpoint.background = False  # else its copy of the state would be the peak; the peers save nothing
+    experiment.checkpoint.background = False  # else its copy of the state would be the peak; the baselines save nothing
     logged.clear()
     pretrain.train(experiment, [Clock()])
     return [(line["time"], int(line["tokens"])) for line in logged[work.warm_steps - 1 :]]
@@ -73,19 +73,24 @@ def measure(name: str, work: Workload, corpus: Path, dtype: torch.dtype) -> dict
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     memory = torch.cuda.max_memory_allocated() if peers.DEVICE.type == "cuda" else on_host
     timed = logged[work.warm_steps :]
-    shares = {phase: sum(line[f"{phase}_seconds"] for line in timed) / (ended - began) for phase in PHASES}
-    return {"speed": (after - before) / (ended - began), "memory": memory / 2**30, "peak": peak_flops(dtype), **shares}
+    fractions = {phase: sum(line[f"{phase}_seconds"] for line in timed) / (ended - began) for phase in PHASES}
+    return {
+        "speed": (after - before) / (ended - began),
+        "memory": memory / 2**30,
+        "peak": peak_flops(dtype),
+        **fractions,
+    }
 
 
 def peak_flops(dtype: torch.dtype) -> float:
-    """The best of some plain matrix products."""
-    rates = []
+    """The best FLOP/s of several large plain matmuls."""
+    flops = []
     for size in (8192,) * 20 if peers.DEVICE.type == "cuda" else (1024, 2048) * 8:
-        left, right, product = torch.randn(3, size, size, device=peers.DEVICE).to(dtype)
+        left, right, result = torch.randn(3, size, size, device=peers.DEVICE).to(dtype)
         began = peers.now()
-        torch.mm(left, right.T, out=product)
-        rates.append(2 * size**3 / (peers.now() - began))
-    return max(rates)
+        torch.mm(left, right.T, out=result)
+        flops.append(2 * size**3 / (peers.now() - began))
+    return max(flops)
 
 
 def work_per_token(name: str, work: Workload, lengths: list[int]) -> float:
@@ -100,19 +105,19 @@ def work_per_token(name: str, work: Workload, lengths: list[int]) -> float:
 def report(work: Workload, corpus: Path, runs: dict[str, list[dict[str, float]]]) -> None:
     lengths = list(map(len, work.rows(corpus)))
     peak = statistics.median(run["peak"] for results in runs.values() for run in results)
-    print(f"\n{work}; matrix-product peak {peak / 1e9:,.0f} GFLOP/s")
-    print(f"{'':<18}{'tokens/s':>9}{'range':>20}{'first is':>10}{'GiB':>6}{'of peak':>9}")
+    print(f"\n{work}; matmul peak {peak / 1e9:,.0f} GFLOP/s")
+    print(f"{'':<18}{'tokens/s':>9}{'range':>20}{'speed-up':>10}{'GiB':>6}{'MFU':>9}")
     first = None
     for name, results in runs.items():
         speeds = [run["speed"] for run in results]
         speed, spread = statistics.median(speeds), f"{min(speeds):,.0f} to {max(speeds):,.0f}"
         first = first or speed
-        memory, share = max(run["memory"] for run in results), speed * work_per_token(name, work, lengths) / peak
-        print(f"{name:<18}{speed:>9,.0f}{spread:>20}{first / speed:>9.2f}x{memory:>6.2f}{share:>9.0%}", flush=True)
+        memory, mfu = max(run["memory"] for run in results), speed * work_per_token(name, work, lengths) / peak
+        print(f"{name:<18}{speed:>9,.0f}{spread:>20}{first / speed:>9.2f}x{memory:>6.2f}{mfu:>9.0%}", flush=True)
     if ours := runs.get("pretrain"):
-        shares = {phase: statistics.mean(run[phase] for run in ours) for phase in PHASES}
-        shares["the rest"] = 1 - sum(shares.values())
-        print("pretrain's step:", ", ".join(f"{phase} {share:.1%}" for phase, share in shares.items()), flush=True)
+        fractions = {phase: statistics.mean(run[phase] for run in ours) for phase in PHASES}
+        fractions["the rest"] = 1 - sum(fractions.values())
+        print("pretrain's step:", ", ".join(f"{phase} {part:.1%}" for phase, part in fractions.items()), flush=True)
 
 
 def main() -> None:
@@ -125,7 +130,7 @@ def main() -> None:
     parser.add_argument("--corpus", type=Path, default=books(), help="A folder of .jsonl files.")
     parser.add_argument("--tokenizer", default=TOKENIZER, help="A hub id or a folder.")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--fp32", action="store_true", help="Hold all to fp32.")
+    parser.add_argument("--fp32", action="store_true", help="Run everything in fp32.")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
@@ -133,10 +138,10 @@ def main() -> None:
         work = replace(WORKLOADS[options.worker[1]], tokenizer=options.tokenizer)
         print(json.dumps(measure(options.worker[0], work, options.corpus, dtype)))
         return
-    print(describe_machine() + "; held to fp32" * options.fp32)
+    print(describe_machine() + "; run in fp32" * options.fp32)
     for workload in options.workloads:
         work = replace(WORKLOADS[workload], tokenizer=options.tokenizer)
-        # On a CPU and full rows of BERT, the tuned Trainer has no switch that the example lacks.
+        # For BERT on full-length sequences on a CPU, the tuned Trainer is the same as the plain one.
         is_tunable = is_cuda or work.paragraphs or work.model.startswith("modernbert")
         runs: dict[str, list] = {name: [] for name in options.contenders if is_tunable or name != "trainer-tuned"}
         for _ in range(options.repeats):

@@ -24,9 +24,9 @@ class Workload:
     warm_steps: int
     timed_steps: int
     paragraphs: bool = False
-    """A sequence is a paragraph, not a full row."""
+    """Whether each sequence is a paragraph, instead of having the full length."""
     peer_passes: int = 1
-    """The micro-batches into which a peer cuts a step, to fit into 80 GB. pretrain sizes its own."""
+    """The gradient accumulation steps that a baseline needs to fit into 80 GB. pretrain finds them by itself."""
     tokenizer: str = TOKENIZER
 
     @property
@@ -34,8 +34,8 @@ class Workload:
         return self.warm_steps + self.timed_steps
 
     def __str__(self) -> str:
-        rows = "paragraphs of up to" if self.paragraphs else "full rows of"
-        return f"{self.model}, {self.sequences} {rows} {self.length}"
+        kind = "paragraphs of up to" if self.paragraphs else "sequences of length"
+        return f"{self.model}, {self.sequences} {kind} {self.length}"
 
     def texts(self, corpus: Path) -> Iterator[str]:
         for file in sorted(corpus.glob("*.jsonl")):
@@ -46,7 +46,7 @@ class Workload:
     def rows(self, corpus: Path) -> list[np.ndarray]:
         """As in transformers' masked-LM example, the short end of a text is dropped unless it is a paragraph."""
         tokenizer, width, rows = load_tokenizer(self.tokenizer), self.length - 2, []
-        for text in self.texts(corpus):  # all at once would add 0.6 GiB to a peer's peak memory
+        for text in self.texts(corpus):  # all at once would add 0.6 GiB to a baseline's peak memory
             lines = text.split("\n")
             ids = [i for line in tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"] for i in line]
             for start in range(0, len(ids) - (0 if self.paragraphs else width - 1), width):
@@ -83,8 +83,8 @@ def write_synthetic_inputs(work: Workload, folder: Path) -> None:
     transformers.BertTokenizer(str(synthetic.write_vocabulary(folder / "vocab.txt", size))).save_pretrained(folder)
 
 
-# Grouping by length sorts 50 batches at a time, so only a multiple of 50 steps meets a fair mix of lengths.
-# The tiny ones only show that the GPU's benchmark runs, on a machine without one.
+# Grouping by length sorts 50 batches at a time, so only a multiple of 50 steps gets a fair mix of lengths.
+# The tiny ones only show that the GPU benchmark runs, on a machine without one.
 WORKLOADS = {
     "mini": Workload("bert-mini", 32, 128, warm_steps=4, timed_steps=8),
     "paragraphs": Workload("bert-mini", 16, 512, warm_steps=4, timed_steps=50, paragraphs=True),

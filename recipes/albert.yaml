@@ -1,4 +1,4 @@
-# Masked LM and sentence order on English books, with the objective's tiny preset.
+# Masked LM and sentence-order prediction on English books, with the objective's tiny preset.
 output: runs/albert
 objective: {name: albert}
 tokenizer: {vocab_size: 8192}

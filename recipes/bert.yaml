@@ -1,4 +1,4 @@
-# Masked LM and next sentence on English books, with the objective's tiny preset.
+# Masked LM and next-sentence prediction on English books, with the objective's tiny preset.
 output: runs/bert
 objective: {name: bert}
 tokenizer: {vocab_size: 8192}

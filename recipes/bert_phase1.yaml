@@ -1,8 +1,8 @@
-# The original BERT-base, first phase: 90% of the steps, on rows of 128. Then run bert_phase2.
-# Source: Devlin et al. 2019, as the model card of google-bert/bert-base-uncased gives it. The 20 predictions, Adam without
-# bias correction and the shape of the schedule are those of Google's scripts.
-# Departures: the source has one line over both phases, which stands at 1e-5 where this one reaches 0.
-# Pairs and masks are new in every epoch, where Google wrote ten copies.
+# The first phase of the original BERT-base: 90% of the steps, at sequence length 128. Run bert_phase2 afterwards.
+# Source: Devlin et al. 2019, as the model card of google-bert/bert-base-uncased gives it. The limit of 20 predictions,
+# Adam without bias correction and the shape of the schedule come from Google's scripts.
+# Departures: the source has one linear decay over both phases, so its learning rate is 1e-5 where this one reaches 0.
+# Sentence pairs and masks are new in every epoch, where Google preprocessed ten copies.
 output: runs/bert_phase1
 model: {name: bert-base}
 tokenizer: {name: google-bert/bert-base-uncased}

@@ -1,6 +1,7 @@
-# The original BERT-base, second phase: the last 10% of the steps, on rows of 512, after bert_phase1.
-# Source: as for bert_phase1. The rate is the last tenth of its line, from 1e-5 to 0, with the optimizer's state kept.
-# Departures: pairs and masks are new in every epoch.
+# The second phase of the original BERT-base: the last 10% of the steps, at sequence length 512, after bert_phase1.
+# Source: as for bert_phase1. The learning rate follows the last tenth of the source's decay, from 1e-5 to 0, and the
+# optimizer state is kept.
+# Departures: sentence pairs and masks are new in every epoch.
 output: runs/bert_phase2
 start: {checkpoint: runs/bert_phase1, restore: optimizer}
 data:

@@ -1,7 +1,7 @@
-# Google's Chinese BERT goes on with whole words masked. jieba, from the extra `all`, finds the words.
-# Source: RoBERTa-wwm-ext in the model comparison of ymcui/Chinese-BERT-wwm (Cui et al.): BERT's weights, AdamW,
-# and a million steps of 384 rows of 512. As in RoBERTa, there is no next-sentence loss.
-# Departures: that table gives no rate or warm-up, so these are BERT's. The source's words came from the segmenter LTP.
+# Continued pretraining of Google's Chinese BERT with whole-word masking. jieba, from the extra `all`, finds the words.
+# Source: RoBERTa-wwm-ext in the model comparison of ymcui/Chinese-BERT-wwm (Cui et al.): BERT's weights, AdamW, and a
+# million steps of 384 sequences of length 512. As in RoBERTa, there is no next-sentence loss.
+# Departures: the source gives no learning rate or warm-up, so these are BERT's. It segmented words with LTP.
 output: runs/chinese_wwm
 model: {name: google-bert/bert-base-chinese}
 data:

@@ -1,4 +1,4 @@
-# Classification beside masked LM on BANKING77, with the objective's tiny preset.
+# Classification together with masked LM on BANKING77, with the objective's tiny preset.
 output: runs/cls_mlm
 objective: {name: cls_mlm}
 tokenizer: {vocab_size: 8192}

@@ -1,9 +1,9 @@
-# A trained RoBERTa goes on with masked LM on the text of one field.
-# Source: the batch, the rate and the length are DAPT's (Gururangan et al. 2020), from ADAPTIVE_PRETRAINING.md in
-# allenai/dont-stop-pretraining. Its TAPT, for a task's own few texts, is:
+# Continued masked-LM pretraining of RoBERTa on the text of one domain.
+# Source: the batch size, the learning rate and the number of steps are DAPT's (Gururangan et al. 2020), from
+# ADAPTIVE_PRETRAINING.md in allenai/dont-stop-pretraining. For its TAPT, on the few texts of one task, add:
 #   --steps null --epochs 100 --batch.sequences 256 --optimizer.lr 1e-4
-# Departures: that page sets no betas, eps, decay or warm-up. The first three are those of RoBERTa's own training, and
-# the warm-up is the default here. tokenizer.learn_words would add the field's words, which the source does not do.
+# Departures: the source sets no betas, eps, weight decay or warm-up. The first three are those of RoBERTa's pretraining,
+# and the warm-up is our default. tokenizer.learn_words would add the domain's words, which the source does not do.
 output: runs/domain_adaptation
 model: {name: FacebookAI/roberta-base}
 data:

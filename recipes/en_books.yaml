@@ -1,4 +1,4 @@
-# bert-mini on three million words of English novels: a first real run, which two CPU cores can do.
+# bert-mini on three million words of English novels: a first real run, small enough for two CPU cores.
 output: runs/en_books
 model: {name: bert-mini}
 tokenizer: {name: google-bert/bert-base-uncased}

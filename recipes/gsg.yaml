@@ -1,4 +1,4 @@
-# Gap sentences on English books, with the objective's tiny preset.
+# Gap-sentence generation on English books, with the objective's tiny preset.
 output: runs/gsg
 objective: {name: gsg}
 tokenizer: {vocab_size: 8192}

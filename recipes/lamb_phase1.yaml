@@ -1,8 +1,8 @@
-# BERT-large in 8,601 very large steps of LAMB, first phase. Then run lamb_phase2.
+# The first phase of BERT-large with LAMB, which takes 8,601 very large steps in all. Run lamb_phase2 afterwards.
 # Source: NVIDIA's DeepLearningExamples, PyTorch/LanguageModeling/BERT/scripts/configs/pretrain_config.sh (8 GPUs x 8,192
 # sequences), and its square-root schedule.
-# Departures: pairs and masks are new in every epoch, where NVIDIA wrote five copies. The rate ends at 1e-7, not 0.
-# The precision is what suits the hardware.
+# Departures: sentence pairs and masks are new in every epoch, where NVIDIA preprocessed five copies. The learning rate
+# ends at 1e-7, not 0. The precision is the fastest that the hardware supports.
 output: runs/lamb_phase1
 seed: 42
 model: {name: bert-large}

@@ -1,6 +1,6 @@
-# BERT-large with LAMB, second phase: rows of 512 and a second warm-up, after lamb_phase1.
+# The second phase of BERT-large with LAMB: sequence length 512 and a second warm-up, after lamb_phase1.
 # Source: as for lamb_phase1 (8 GPUs x 4,096 sequences).
-# Departures: those of lamb_phase1. Only the weights are taken over, so the moments start anew with the warm-up.
+# Departures: those of lamb_phase1. Only the weights are loaded, so the optimizer state starts from zero.
 output: runs/lamb_phase2
 seed: 42
 start: {checkpoint: runs/lamb_phase1}

@@ -1,4 +1,4 @@
-# NTREX's German as the continuation of its English, with the objective's tiny preset.
+# A prefix LM that continues NTREX's English with its German, with the objective's tiny preset.
 output: runs/prefixlm
 objective: {name: prefixlm}
 tokenizer: {vocab_size: 8192}

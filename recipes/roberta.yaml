@@ -1,7 +1,7 @@
-# RoBERTa-base: masked LM alone, with new masks in every epoch, on large batches of long rows.
-# Source: Liu et al. 2019, as the model card of FacebookAI/roberta-base gives it. fairseq's command does not clip.
-# Departures: a row never spans two documents, where the source filled each to 512. So the batch is given in tokens:
-# its 8,192 rows x 512. The precision is what suits the hardware.
+# RoBERTa-base: masked LM alone, with new masks in every epoch, on large batches of long sequences.
+# Source: Liu et al. 2019, as the model card of FacebookAI/roberta-base gives it. fairseq's command does not clip gradients.
+# Departures: a sequence never spans two documents, where the source filled each to 512 tokens. The batch is therefore
+# given in tokens, as the source's 8,192 sequences x 512. The precision is the fastest that the hardware supports.
 output: runs/roberta
 model: {name: roberta-base}
 tokenizer: {name: FacebookAI/roberta-base}
