@@ -1,0 +1,240 @@
+"""The guides' commands, YAML and Python are read from their pages and run in order, at a tiny size and offline."""
+
+import csv
+import dataclasses
+import functools
+import json
+import math
+import re
+import shlex
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+import yaml
+
+import pretrain
+from pretrain.main import main
+from tests.support.workspace import PIECES, ROOT, SHAPE, WORDS, make_documents
+
+GUIDES = ROOT / "docs/guides"
+HUB_ID = "google-bert/bert-base-uncased"
+STEPS = 10
+TINY = {
+    "model": {"overrides": SHAPE},
+    "batch": {"sequences": 8, "tokens": None},
+    "steps": STEPS,
+    "epochs": None,
+    "log_every": 1,
+    "device": "cpu",
+    "deepspeed": "zero0_fp32",
+}
+"""Layered over every experiment of a guide. Nothing else is changed."""
+BLOCK = re.compile(r"(?m)^```(\w+)\n((?s:.*?))^```|^    (\S(?:.*\\\n)*.*)")
+
+
+@dataclasses.dataclass
+class Transcript:
+    results: dict = dataclasses.field(default_factory=dict)
+    """What each command printed with --json, by its first two words."""
+    variables: dict = dataclasses.field(default_factory=dict)
+    printed: str = ""
+    """The variables and the output of the Python blocks."""
+    other_commands: list = dataclasses.field(default_factory=list)
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch, capsys):
+    """A function that does what a guide says, in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    Path("tiny.yaml").write_text(yaml.safe_dump(TINY))
+    shrink = ["--config", "tiny.yaml"]
+    # In the module's dictionary, so that undoing it leaves the lazy import as it was.
+    monkeypatch.setitem(vars(pretrain), "load_experiment", functools.partial(pretrain.load_experiment, flags=shrink))
+
+    def run_command(words):
+        has_json = words[0] not in ("train", "report")
+        status = main([*words, *shrink * (words[0] != "report"), *["--json"] * has_json])
+        output = capsys.readouterr()
+        assert status == 0, (words, output.err)
+        return json.loads(output.out) if has_json else None
+
+    def run_guide(name):
+        transcript = Transcript()
+        for language, code, command in BLOCK.findall((GUIDES / name).read_text()):
+            if language == "yaml":
+                Path(re.match(r"# (\S+)\n", code)[1]).write_text(code)
+            elif language:
+                exec(code, transcript.variables)
+                transcript.printed += capsys.readouterr().out
+            elif (words := shlex.split(command.replace("\\\n", "")))[0] == "pretrain":
+                transcript.results[" ".join(words[1:3])] = run_command(words[1:])
+            else:
+                transcript.other_commands.append(words)
+        return transcript
+
+    return run_guide
+
+
+def write_text(path, documents):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(document.replace("\n", " ") + "\n" for document in documents))
+
+
+def write_labelled(documents):
+    with Path("labelled.csv").open("w", newline="") as file:
+        labels = ["long" if len(text) > 40 else "short" for text in documents]
+        csv.writer(file).writerows([("text", "label"), *zip(documents, labels, strict=True)])
+
+
+def write_hub_model():
+    """A local folder hides the hub id of the same name, so the guides need no editing."""
+    pieces = [*PIECES, *(f"##{word}" for word in WORDS)]
+    torch.manual_seed(0)
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(pieces), **SHAPE))
+    model.save_pretrained(HUB_ID)
+    transformers.BertTokenizer({piece: index for index, piece in enumerate(pieces)}).save_pretrained(HUB_ID)
+    return model
+
+
+def logged(run, key):
+    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    return [line[key] for line in lines if key in line]
+
+
+def settings(run):
+    return yaml.safe_load(Path(run, "config.yaml").read_text())
+
+
+def table(heading):
+    """The cells of the rows under a heading of the guide for users of Trainer."""
+    section = (GUIDES / "from-trainer.md").read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("|")]
+    assert rows[2:], heading
+    return rows[2:]
+
+
+def test_every_guide_has_a_test():
+    tested = re.findall(r'= follow\("(.*?)"\)', Path(__file__).read_text())
+    assert sorted(tested) == sorted(page.name for page in GUIDES.glob("*.md"))
+
+
+def test_a_model_for_a_new_language(follow):
+    documents = make_documents(120)
+    write_text("corpus/text.txt", documents)
+    write_text("validation.txt", make_documents(10, seed=1))
+    write_labelled(documents)
+    transcript = follow("new-language.md")
+    results, variables = transcript.results, transcript.variables
+    assert not transcript.other_commands
+    assert len(logged("runs/trial", "loss")) == STEPS
+
+    tokenizer = variables["tokenizer"]
+    assert variables["sentence"] in transcript.printed  # although the corpus has none of its capitals or umlauts
+    assert len(tokenizer.tokenize(f" {WORDS[0]}")) == 1
+    lines = Path("corpus/text.txt").read_text().splitlines()
+    prepared = results["prepare --config"]
+    assert (prepared["records"], prepared["tokens"]) == (120, sum(len(tokenizer.tokenize(line)) for line in lines))
+
+    model = variables["fill_mask"].model
+    assert isinstance(model, transformers.ModernBertForMaskedLM)
+    assert variables["fill_mask"].tokenizer.get_vocab() == tokenizer.get_vocab()
+    assert len(variables["predictions"]) == 5
+    assert all(math.isfinite(prediction["score"]) for prediction in variables["predictions"])
+    plan = results["plan --config"]
+    assert (plan["ranks"], plan["parameters"]) == (8, model.num_parameters())
+
+    first, last = logged("runs/language", "eval_loss")
+    assert last < first
+    assert results["evaluate runs/language"]["loss"] == pytest.approx(last, rel=1e-5)
+    assert results["evaluate runs/language"]["bits_per_byte"] > 0
+    assert "language" in Path("report.html").read_text()
+    tuned, baseline = results["finetune runs/language"], results["finetune runs/language/model/config.json"]
+    assert len(tuned["seeds"]) == len(baseline["seeds"]) == 3
+    assert tuned["mean"]["loss"] != baseline["mean"]["loss"]
+
+
+def test_adapting_a_model_to_a_domain(follow):
+    term = WORDS[-1] + WORDS[-2]
+    documents = [text.replace(WORDS[0], term) for text in make_documents(130)]
+    write_text("domain/train/text.txt", documents[:120])
+    write_text("domain/validation.txt", documents[120:])
+    write_text("general/train/text.txt", make_documents(60, seed=1))
+    write_text("general/validation.txt", make_documents(10, seed=2))
+    write_labelled(documents)
+    write_hub_model()
+    transcript = follow("domain-adaptation.md")
+    results, variables = transcript.results, transcript.variables
+    assert not transcript.other_commands
+    assert max(logged("runs/quick", "lr")) <= 5e-5
+
+    before, after = variables["evaluations"]
+    assert (before["step"], after["step"]) == (0, STEPS)
+    assert after["eval_domain_loss"] < before["eval_domain_loss"]
+    for model, line in ((HUB_ID, before), ("runs/domain", after)):
+        for name, scores in results[f"evaluate {model}"]["sets"].items():
+            assert scores["loss"] == pytest.approx(line[f"eval_{name}_loss"], rel=1e-5)
+    assert logged("runs/domain", "source_0_epoch")[-1] * 120 == pytest.approx(0.9 * 8 * STEPS)
+
+    assert variables["new_words"] == [term]
+    assert [len(variables[name].tokenize(term)) for name in ("original", "extended")] == [2, 1]
+    assert results["evaluate runs/domain-words"]["sets"]["domain"]["bits_per_byte"] > 0
+
+    original, adapted = results[f"finetune {HUB_ID}"], results["finetune runs/domain"]
+    assert len(original["seeds"]) == len(adapted["seeds"]) == 3
+    assert variables["predictions"][0]["label"] in ("long", "short")
+
+
+def test_coming_from_trainer(follow):
+    write_text("train.txt", make_documents())
+    write_text("validation.txt", make_documents(10, seed=1))
+    original = write_hub_model()
+    transcript = follow("from-trainer.md")
+
+    ((_, script, *flags),) = transcript.other_commands
+    parser = transformers.HfArgumentParser(transformers.TrainingArguments)
+    theirs, rest = parser.parse_known_args(flags)
+    ours = yaml.safe_load(Path("mlm.yaml").read_text())
+    data, optimizer = ours["data"], settings("runs/mlm")["optimizer"]
+    assert [script, *rest] == [
+        *("run_mlm.py", "--model_name_or_path", ours["model"]["name"]),
+        *("--train_file", *data["train"], "--validation_file", *data["eval"]),
+        *("--line_by_line", "--max_seq_length", str(data["max_length"])),
+    ]
+    assert ours["batch"]["sequences"] == theirs.per_device_train_batch_size * theirs.gradient_accumulation_steps
+    assert (ours["epochs"], ours["seed"]) == (theirs.num_train_epochs, theirs.seed)
+    assert optimizer["betas"] == [theirs.adam_beta1, theirs.adam_beta2]
+    assert (optimizer["eps"], optimizer["weight_decay"]) == (theirs.adam_epsilon, theirs.weight_decay)
+    warmup = math.ceil(theirs.warmup_steps * STEPS)
+    sgd = torch.optim.SGD(original.parameters(), theirs.learning_rate)
+    (factor,) = transformers.get_scheduler(theirs.lr_scheduler_type, sgd, warmup, STEPS).lr_lambdas
+    assert logged("runs/mlm", "lr") == pytest.approx([theirs.learning_rate * factor(step) for step in range(STEPS)])
+
+    result, model = transcript.variables["result"], transcript.variables["model"]
+    assert logged(result.output, "loss") == logged("runs/mlm", "loss")
+    assert f"step {STEPS}: perplexity {math.exp(result.eval_loss):.2f}" in transcript.printed
+    moved = (model.get_input_embeddings().weight - original.get_input_embeddings().weight).abs().max()
+    assert 0 < moved < STEPS * theirs.learning_rate  # it began from the hub model's weights
+
+
+def test_the_tables_for_users_of_trainer_have_its_arguments_and_the_real_defaults(workspace):
+    defaults = {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
+    arguments = [name for row in table("`TrainingArguments`") for name in re.findall(r"`(.*?)`", row[0])]
+    assert [name for name in arguments if name not in defaults] == []
+
+    kept = ("--output", "--model", "--tokenizer", "--data", "--device", "--deepspeed")
+    pretrain.train(pretrain.load_experiment(flags=[flag for flag in workspace.flags() if flag.startswith(kept)]))
+    ours = settings(workspace.folder / "run")
+    for argument, their_default, key, our_default in table("Defaults that differ"):
+        assert defaults[argument.strip("`")] == float(their_default), argument
+        assert functools.reduce(dict.get, key.strip("`").split("."), ours) == float(our_default), key
+
+
+def test_the_tables_for_users_of_trainer_name_real_keys():
+    keys = set(re.findall(r"(?m)^\| (`.*?`)", (ROOT / "docs/configuration.md").read_text()))
+    rows = table("`TrainingArguments`") + table("Flags of `run_mlm.py`")
+    assert [key for row in rows for key in row[1].split(", ") if key not in keys] == []
