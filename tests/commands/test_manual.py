@@ -1,6 +1,7 @@
-"""The manual says what is so: the README's commands run, and the pages' links and quotations hold."""
+"""The manual is true: its first examples run, its links resolve, and the messages that it quotes exist."""
 
 import csv
+import dataclasses
 import re
 import shlex
 import shutil
@@ -14,15 +15,15 @@ from tests.support.workspace import ROOT, SHAPE
 
 README = (ROOT / "README.md").read_text()
 COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"(?m)^    (\S.*)", README)]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
-def block(language):
-    (code,) = re.findall(rf"(?s)```{language}\n(.*?)```", README)
+def block(language, page=README):
+    (code,) = re.findall(rf"(?s)```{language}\n(.*?)```", page)
     return code
 
 
-def be_a_new_user(workspace):
+def write_the_readme_inputs(workspace):
     folder = workspace.folder
     (folder / "corpus").mkdir()
     shutil.move(workspace.corpus, folder / "corpus")
@@ -37,7 +38,7 @@ def be_a_new_user(workspace):
 
 @pytest.mark.slow
 def test_the_commands_of_the_readme_run(workspace, monkeypatch, capsys):
-    be_a_new_user(workspace)
+    write_the_readme_inputs(workspace)
     monkeypatch.chdir(workspace.folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(workspace.folder / "cache"))
     for program, *words in COMMANDS:
@@ -47,7 +48,7 @@ def test_the_commands_of_the_readme_run(workspace, monkeypatch, capsys):
             locally = ["--no_ssh_check", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
             done = run([BIN / program, *locally, *words], cwd=workspace.folder)
             assert done.returncode == 0, done.stdout
-        elif program == "make":  # `make test` is what runs this, and the demo has a test of its own
+        elif program == "make":  # the test targets would run this test again, and the demo has its own test
             assert run([program, "--dry-run", *words]).returncode == 0
         else:
             assert [program, *words] == ["pip", "install", ".[all]"]  # as the wheel's test builds it
@@ -58,13 +59,33 @@ def test_the_commands_of_the_readme_run(workspace, monkeypatch, capsys):
         assert (workspace.folder / path).is_file()
 
 
+@pytest.mark.parametrize("stops", [False, True])
+def test_the_callback_of_the_experiments_page_works(workspace, monkeypatch, capsys, stops):
+    code = block("python", (ROOT / "docs/experiments.md").read_text())
+    experiment = workspace.experiment(log_every=10)
+    if stops:  # any loss is worse than this one
+        code = code.replace('float("inf")', "0.0")
+        assert "0.0, False" in code
+    (workspace.folder / "run.yaml").write_text(yaml.safe_dump(dataclasses.asdict(experiment)))
+    monkeypatch.chdir(workspace.folder)
+    exec(code, variables := {})
+    result, printed = variables["result"], capsys.readouterr().out
+    assert (result.finished, result.step) == ((False, 0) if stops else (True, 20))
+    assert (result.output / "model").is_dir() == result.finished
+    assert f"saved {result.output}/checkpoints/step-{result.step}\n" in printed
+    if not stops:
+        last = workspace.lines()[-1]
+        assert f"step 20 loss {last['loss']}\n" in printed
+        assert (result.tokens, result.eval_loss) == (last["tokens"], workspace.series(key="eval_loss")[-1])
+
+
 def anchors(page):
-    titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    titles = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_resolve_and_the_readme_lists_the_page(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
