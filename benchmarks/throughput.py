@@ -73,13 +73,8 @@ def measure(name: str, work: Workload, corpus: Path, dtype: torch.dtype) -> dict
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     memory = torch.cuda.max_memory_allocated() if peers.DEVICE.type == "cuda" else on_host
     timed = logged[work.warm_steps :]
-    fractions = {phase: sum(line[f"{phase}_seconds"] for line in timed) / (ended - began) for phase in PHASES}
-    return {
-        "speed": (after - before) / (ended - began),
-        "memory": memory / 2**30,
-        "peak": peak_flops(dtype),
-        **fractions,
-    }
+    phases = {phase: sum(line[f"{phase}_seconds"] for line in timed) / (ended - began) for phase in PHASES}
+    return {"speed": (after - before) / (ended - began), "memory": memory / 2**30, "peak": peak_flops(dtype), **phases}
 
 
 def peak_flops(dtype: torch.dtype) -> float:
