@@ -15,7 +15,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 from pretrain.engine.hardware import fastest_dtype
 
 _KINDS = {
-    "matrix products": r"::(\w*mm_?|_linear_pointwise)$",
+    "matmuls": r"::(\w*mm_?|_linear_pointwise)$",
     "copies and casts": r"::(copy_|cat|fill_|zero_|index_\w+)$",
     "softmax": "softmax",
     "GELU": "gelu",
@@ -26,7 +26,7 @@ _KINDS = {
 }
 
 
-def shares(work: Workload, dtype: torch.dtype) -> dict[str, float]:
+def time_fractions(work: Workload, dtype: torch.dtype) -> dict[str, float]:
     schedule = torch.profiler.schedule(wait=work.warm_steps - 1, warmup=1, active=work.timed_steps, repeat=1)
     profiler = torch.profiler.profile(schedule=schedule)
     with tempfile.TemporaryDirectory() as output, redirect_stdout(io.StringIO()), profiler:
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--fp32", action="store_true")
     options = parser.parse_args()
     dtype = torch.float32 if options.fp32 else fastest_dtype(torch.device("cpu"))
-    columns = [shares(WORKLOADS[name], dtype) for name in options.workloads]
+    columns = [time_fractions(WORKLOADS[name], dtype) for name in options.workloads]
     print(f"{describe_machine()}\n| | {' | '.join(options.workloads)} |")
     for kind in _KINDS:
         print(f"| {kind} | {' | '.join(f'{column[kind]:.1%}' for column in columns)} |")

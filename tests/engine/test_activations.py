@@ -6,10 +6,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from pretrain.build.setup import Setup
 
 from pretrain import distributed
 from pretrain.build.packing import pack_with_kernel
-from pretrain.build.setup import Setup
 from pretrain.config.experiment import ObjectiveConfig
 from pretrain.distributed import Ranks
 from pretrain.engine.memory.activations import activations_ceiling, measure_activations, peak_of_passes
