@@ -104,7 +104,7 @@ def test_what_cannot_be_scored_is_refused(workspace, trained, capsys):
         (workspace.folder / "bare", [text], "no head for mlm: cls.predictions.* would be random"),
         (trained.folder / "run/checkpoints/step-3", [text, "--objective.name=cls"], "no head for cls"),
         (workspace.folder / "bare", [], "no text to score"),
-        (trained.folder / "run", ["--data.holdout=0.5"], "may have seen the held-out part"),
+        (trained.folder / "run", ["--data.holdout=0.5"], "may have seen this split"),
         ("bert-tiny", [text], "without weights"),
     ]:
         with pytest.raises(UserError, match=message):

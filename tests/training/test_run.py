@@ -64,7 +64,7 @@ def test_the_folder_tells_the_story_of_the_run(workspace, capsys):
     said, logged = capsys.readouterr().out, (output / "train.log").read_text()
     assert sorted(line[21:] for line in logged.splitlines()) == sorted(said.splitlines())
     assert all(
-        words in said for words in ("parameters, random weights", "8 sequences a step", "fp32, ZeRO-0", "1 rank")
+        words in said for words in ("parameters, random weights", "8 sequences per step", "fp32, ZeRO-0", "1 rank")
     )
 
 
@@ -117,7 +117,7 @@ def test_training_continues_from_a_folder_with_its_own_tokenizer(workspace, caps
     folder = workspace.train("first").output / "model"
     workspace.train(model__name=folder, tokenizer__name=None, model__overrides={}, optimizer__lr=0)
     torch.testing.assert_close(workspace.weights(), workspace.weights("first"), rtol=0, atol=0)
-    assert "loaded weights" in capsys.readouterr().out
+    assert "pretrained weights" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -196,7 +196,7 @@ def test_a_server_that_hangs_delays_no_step_and_its_password_is_in_no_file(works
             thread.join(30)
         server.shutdown()
         server.server_close()
-    assert "tracking.mlflow has not got all" in (workspace.folder / "run" / "train.log").read_text()
+    assert "tracking.mlflow has not received all" in (workspace.folder / "run" / "train.log").read_text()
     assert not any(SECRET.encode() in f.read_bytes() for f in (workspace.folder / "run").rglob("*") if f.is_file())
 
 
