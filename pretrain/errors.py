@@ -8,7 +8,7 @@ from typing import TypeVar
 Row = TypeVar("Row")
 
 INTERRUPTED = 75
-"""The exit status of a run that stopped early and can go on: EX_TEMPFAIL."""
+"""The exit status of a run that stopped early and can resume: EX_TEMPFAIL."""
 LOST_CONTACT = "Lost contact with another rank"
 """Begins the message of a rank that only ended because another did."""
 WATCHDOG_REMEDY = "The same command goes on from the last checkpoint. hang_timeout sets the limit."
@@ -35,8 +35,12 @@ class UserError(PretrainError):
     exit_status = 2
 
 
+class DataSettingNeeded(UserError):
+    """The remedy is a `data.*` setting that says how to read the files, such as `data.text_column`."""
+
+
 class RunFailed(PretrainError):
-    """The settings were valid, but the work could not go on: a full disk, a diverged loss."""
+    """The settings were valid, but the work could not continue: a full disk, a diverged loss."""
 
 
 class DataFailed(RunFailed):
@@ -44,7 +48,7 @@ class DataFailed(RunFailed):
 
 
 class NewerFormat(UserError):
-    """What a later version stored."""
+    """A file was stored by a later version of pretrain."""
 
 
 def refuse_newer(name: object, found: int, known: int) -> None:
@@ -70,8 +74,8 @@ def brief(error: BaseException) -> str:
 
 
 def redact(text: str) -> str:
-    """Without the passwords and signatures that URLs in it may carry."""
+    """Hide the passwords and signatures of any URLs in the text."""
     text = re.sub(r"(:///?[^/\s:@]*:)(?!\d+/)\S*@", r"\1***@", text)
-    text = re.sub(r"(https?://)[^/\s:@]+@", r"\1***@", text)  # a token in the place of the user
-    # Elsewhere than in HTTP, a lone question mark is a glob's.
+    text = re.sub(r"(https?://)[^/\s:@]+@", r"\1***@", text)  # an access token as the user name
+    # Outside HTTP, a question mark without a query after it is a glob's wildcard.
     return re.sub(r"""(https?://[^\s?]*\?|://[^\s?]*\?(?=\w+=))[^\s'"]+""", r"\1***", text)

@@ -1,1 +1,1 @@
-"""From files to a token store, and the order in which its examples are seen."""
+"""Finding and reading data files, storing their tokens, and ordering the examples."""

@@ -24,7 +24,7 @@ class LocalFile:
 
     @property
     def address(self) -> str:
-        """The same for two names of one file."""
+        """Equal for any two names of the same file."""
         return str(self.path.resolve())
 
     @property
@@ -36,7 +36,7 @@ class LocalFile:
         return os.access(self.path, os.R_OK) and cache.knows_content(self.path)
 
     def identity(self, cache: Cache) -> Any:
-        if not os.access(self.path, os.R_OK):  # else it would be told as a fault of the cache
+        if not os.access(self.path, os.R_OK):  # otherwise the error would blame the cache
             raise UserError(f"Cannot read {self}.", "Check the path and its permissions.")
         return cache.content_digest(self.path)
 

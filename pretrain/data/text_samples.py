@@ -17,17 +17,17 @@ PIECE_BYTES = 256
 class Tokenized(NamedTuple):
     ids: np.ndarray
     unknown_bytes: int
-    """Those that became the unknown token, or no token."""
+    """The bytes that became the unknown token, or no token."""
     altered_bytes: int
-    """Those of letters that were lower-cased, or otherwise changed."""
+    """The bytes of letters that were lower-cased, or otherwise changed."""
 
 
 def sample_pieces(texts: Iterable[str], size: int) -> list[str]:
-    """At least `size` bytes, if there are as many. The choice depends on neither the files' format nor their order."""
+    """At least `size` bytes, if possible. The choice depends on neither the files' format nor their order."""
     pieces = (piece for text in texts for piece in _pieces(" ".join(text.split())))
-    drawn = heapq.nsmallest(size, pieces, key=lambda piece: derive_seed("sample", piece))
-    before = itertools.accumulate((len(piece.encode()) for piece in drawn), initial=0)
-    return [piece for piece, total in zip(drawn, before, strict=False) if total < size]
+    chosen = heapq.nsmallest(size, pieces, key=lambda piece: derive_seed("sample", piece))
+    before = itertools.accumulate((len(piece.encode()) for piece in chosen), initial=0)
+    return [piece for piece, total in zip(chosen, before, strict=False) if total < size]
 
 
 def _pieces(text: str) -> Iterator[str]:
@@ -53,6 +53,6 @@ def tokenize(encoder: Tokenizer, unknown_id: int | None, text: str) -> Tokenized
 
 
 def _alters(encoder: Tokenizer, letter: str) -> bool:
-    """A normalizer may also put a space, or its mark for one, beside a letter. That loses nothing."""
+    """A normalizer may also put a space, or its symbol for one, beside a letter. That loses nothing."""
     normal = encoder.normalizer.normalize_str(letter) if encoder.normalizer else letter
     return unicodedata.normalize("NFC", normal.strip(" ▁")) != letter

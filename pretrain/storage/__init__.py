@@ -1,1 +1,1 @@
-"""Files: atomic writes, locks, text and what ships with the package."""
+"""Local and remote files: atomic writes, locks, the cache, decompression, decoding and safe unpickling."""

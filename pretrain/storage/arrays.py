@@ -1,7 +1,7 @@
-"""Arrays that stay in their file.
+"""Arrays that are read from their file on demand.
 
-They are read, not mapped. A mapped file that is cut short, or removed from another host, kills the process by SIGBUS,
-and a mapped file whose server hangs stops every thread. A read raises an error, and lets the run save.
+They are read, not memory-mapped. A mapped file that is truncated, or removed by another host, kills the process with
+SIGBUS, and one whose server hangs stops every thread. A failed read raises an error, so the run can still save.
 """
 
 import os
@@ -59,20 +59,20 @@ class FileArray:
 
     def __getitem__(self, span: slice) -> np.ndarray:
         if self._is_small:
-            return self._whole[span]
+            return self._in_memory[span]
         begin, end, _ = span.indices(self._count)
         return self._read(begin, max(begin, end))
 
     def count_below(self, value: int) -> int:
-        """For an array that ascends."""
+        """How many values of a sorted array are less than `value`."""
         if self._is_small:
-            return int(self._whole.searchsorted(value))
+            return int(self._in_memory.searchsorted(value))
         pages = range(_PAGE_VALUES, self._count, _PAGE_VALUES)
         begin = _PAGE_VALUES * bisect_left(pages, value, key=self._value_at)
         return begin + int(self[begin : begin + _PAGE_VALUES].searchsorted(value))
 
     @cached_property
-    def _whole(self) -> np.ndarray:
+    def _in_memory(self) -> np.ndarray:
         return self._read(0, self._count)
 
     def _value_at(self, page_start: int) -> int:

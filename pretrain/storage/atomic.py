@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, even if the power fails."""
+"""Writing files and folders atomically: they appear complete or not at all, even if the power fails."""
 
 import errno
 import json
@@ -18,7 +18,7 @@ from pretrain.errors import RunFailed, UserError, brief
 
 UNFINISHED = ".partial"
 
-_WRONG_PLACE = {errno.EACCES, errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.EPERM, errno.EROFS}
+_BAD_DESTINATION = {errno.EACCES, errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.EPERM, errno.EROFS}
 
 
 @contextmanager
@@ -28,15 +28,14 @@ def writing(path: Path | str) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         problem = f"Cannot write {path}: {getattr(error, 'strerror', None) or brief(error)}."
-        if getattr(error, "errno", None) in _WRONG_PLACE:
+        if getattr(error, "errno", None) in _BAD_DESTINATION:
             raise UserError(problem, "Choose a folder that you can write to.") from error
-        raise RunFailed(
-            problem, "What was saved before is intact. Free some space or mend the disk, then run the same command."
-        ) from error
+        remedy = "What was saved before is intact. Free some space or fix the disk, then run the same command."
+        raise RunFailed(problem, remedy) from error
 
 
 def host_tag() -> str:
-    """Stands for this host in a file's name."""
+    """Identifies this host in a file name."""
     return f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
@@ -71,7 +70,7 @@ def publish_new(draft: Path, path: Path) -> None:
         os.link(draft, path)
     except FileExistsError:
         raise
-    except OSError:  # a folder, whose rename replaces none that has files, or a file system without links
+    except OSError:  # a folder, whose rename fails if the target has files, or a file system without links
         draft.rename(path)
     else:
         draft.unlink()
@@ -80,7 +79,7 @@ def publish_new(draft: Path, path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path, move: Callable[[Path, Path], None] = publish) -> Iterator[Path]:
-    """Give a name under which to write a file or a folder, and move that to `path` when the block succeeds."""
+    """Yield a temporary name under which to write a file or a folder, and move it to `path` on success."""
     draft = unfinished_name(path)
     with writing(path):
         try:
@@ -94,7 +93,7 @@ def atomic(path: Path, move: Callable[[Path, Path], None] = publish) -> Iterator
 
 
 def discard(path: Path) -> None:
-    """Remove a folder such that no half of it is ever seen under its name."""
+    """Remove a folder such that it is never seen half deleted."""
     _delete(path.rename(unfinished_name(path)))
 
 

@@ -1,11 +1,11 @@
-"""Files that are made once and shared by every rank and run that asks for them."""
+"""The cache: files that are built once, and then used by every rank and run that asks for them."""
 
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +43,8 @@ class Cache:
         return self._make(self.path(kind, key), make, wait=True)
 
     def offer(self, kind: str, key: Any, make: Callable[[Path], object]) -> None:
-        """Make the entry, unless it exists or another process is at it."""
-        with suppress(_Busy):
-            self._make(self.path(kind, key), make, wait=False)
+        """Make the entry, unless it exists or another process is making it."""
+        self._make(self.path(kind, key), make, wait=False)
 
     def remove_parts(self, kind: str, key: Any, parts_kind: str) -> None:
         """Remove the entries that a finished entry was made from. Whoever holds its lock owns them."""
@@ -53,7 +52,7 @@ class Cache:
             shutil.rmtree(self.folder / parts_kind, ignore_errors=True)
 
     def content_digest(self, path: Path) -> str:
-        """A file's SHA-256, read again only if the file was touched. No edit can keep the change time."""
+        """A file's SHA-256, read again only if the file was touched. Every edit changes the ctime."""
         return self.get("digests", file_version(path), lambda draft: draft.write_text(file_digest(path))).read_text()
 
     def knows_content(self, path: Path) -> bool:
@@ -62,8 +61,8 @@ class Cache:
     def _make(self, path: Path, make: Callable[[Path], object], wait: bool) -> Path:
         if exists(path):
             return path
-        with _locked(path, wait):
-            if exists(path):
+        with _locked(path, wait) as is_locked:
+            if not is_locked or exists(path):
                 return path
             # Where locks hold within one host only, another host's job may be making the same entry.
             remove_unfinished(path.parent, path.name, own_host_only=True)
@@ -77,20 +76,17 @@ class Cache:
         return path
 
 
-class _Busy(Exception):
-    """Another process holds the entry's lock."""
-
-
 @contextmanager
-def _locked(entry: Path, wait: bool) -> Iterator[None]:
+def _locked(entry: Path, wait: bool) -> Iterator[bool]:
+    """Yields False if another process holds the entry's lock."""
     with writing(entry.parent):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        if not (lock := take_lock(entry.with_suffix(".lock"), wait)):
-            raise _Busy
+        lock = take_lock(entry.with_suffix(".lock"), wait)
         try:
-            yield
+            yield lock is not None
         finally:
-            lock.release()
+            if lock:
+                lock.release()
 
 
 def file_version(path: Path) -> list[Any]:

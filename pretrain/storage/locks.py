@@ -1,4 +1,4 @@
-"""Keeping a second writer out: by the file system's locks, which end with their holder, and by a lease."""
+"""Keeping a second writer out, with file locks, which are released when their process ends, and with leases."""
 
 import errno
 import json
@@ -24,7 +24,7 @@ _UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}
 
 def take_lock(path: Path, wait: bool = False) -> FileLock | None:
     """The lock, which the caller releases, or None if another process holds it."""
-    # The fallback is a marker file, and no other host could tell that its owner was killed.
+    # The fallback is a marker file, and no other host could detect that its owner was killed.
     lock = FileLock(path, fallback_to_soft=False, thread_local=False)
     with writing(path.parent):
         try:
@@ -34,10 +34,8 @@ def take_lock(path: Path, wait: bool = False) -> FileLock | None:
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-            raise UserError(
-                f"The file system of {path.parent} has no file locks.",
-                f"{MOUNT_REMEDY} Or put output and data.cache elsewhere.",
-            ) from error
+            remedy = f"{MOUNT_REMEDY} Or put output and data.cache elsewhere."
+            raise UserError(f"The file system of {path.parent} has no file locks.", remedy) from error
     return lock
 
 
@@ -84,7 +82,7 @@ class Lease:
         self._folder, self._holder = folder, uuid.uuid4().hex
         self._renewing = threading.Lock()
         self._released = threading.Event()
-        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
         self.is_held = False
 
     def is_taken(self) -> bool:
@@ -104,12 +102,11 @@ class Lease:
         self._thread.start()
 
     def renew(self) -> None:
-        """A holder that fell silent and was replaced learns of that here, before it writes."""
+        """A holder that stalled and was replaced finds out here, before it writes."""
         with self._renewing:
             if self._holder.encode() not in (self._folder.read(self.NAME) or b""):
-                raise RunFailed(
-                    f"Another run has taken over {self._folder.url}, or it was removed.", "This one writes no more."
-                )
+                problem = f"Another run has taken over {self._folder.url}, or it was removed."
+                raise RunFailed(problem, "This run has stopped writing to it.")
             self._write()
 
     def release(self) -> None:
@@ -125,7 +122,7 @@ class Lease:
         record = {"holder": self._holder, "host": host_tag(), "time": time.time()}
         self._folder.write(self.NAME, json.dumps(record).encode())
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._released.wait(RENEWAL_SECONDS):
-            with suppress(PretrainError, OSError):  # a fault that lasts is reported by the next checkpoint
+            with suppress(PretrainError, OSError):  # a lasting failure is reported by the next checkpoint
                 self.renew()

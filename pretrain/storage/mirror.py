@@ -59,22 +59,17 @@ class RemoteFolder:
             list(pool.map(remove_one, names))
 
     def _put(self, name: str, put: Callable[[str], object]) -> None:
+        def put_atomically() -> None:
+            if self._filesystem.async_impl:  # an object store, in which every write is atomic
+                put(path)
+            else:
+                self._filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+                put(f"{path}.partial")
+                self._filesystem.mv(f"{path}.partial", path)
+
         path = self._path(name)
-
-        def into_object_store() -> None:
-            put(path)  # an object appears whole
-
-        def into_folders() -> None:
-            self._filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-            put(f"{path}.partial")
-            self._filesystem.mv(f"{path}.partial", path)
-
         try:
-            retrying(
-                f"{self.url}/{name}",
-                into_object_store if self._filesystem.async_impl else into_folders,
-                not self._has_answered,
-            )
+            retrying(f"{self.url}/{name}", put_atomically, not self._has_answered)
         except FileNotFoundError as error:
             raise UserError(f"Cannot write {self.url}: {brief(error)}", "Create the bucket first.") from error
         self._has_answered = True

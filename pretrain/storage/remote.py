@@ -40,12 +40,12 @@ def connect(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
         return fsspec.core.url_to_fs(url)
     except ImportError as error:
         raise UserError(f"{url}: {brief(error)}", "The extra `all` has the packages for S3 and HTTP.") from error
-    except Exception as error:  # each file system has errors of its own
+    except Exception as error:  # each file system has different exception types
         raise UserError(f"Cannot open {url}: {brief(error)}", _CREDENTIALS) from error
 
 
 def retrying(url: str, action: Callable[[], Value], is_first_contact: bool = False) -> Value:
-    """Try again after faults that may pass. A store that never answered is more likely a mistake, so gets less time."""
+    """Retry after transient errors. A store that has never answered is more likely a typo, so it gets one retry."""
     pauses = list(_PAUSES[:1] if is_first_contact else _PAUSES)
     while True:
         try:
@@ -54,7 +54,7 @@ def retrying(url: str, action: Callable[[], Value], is_first_contact: bool = Fal
             raise
         except PermissionError as error:
             raise UserError(f"Access to {url} is denied: {brief(error)}", _CREDENTIALS) from error
-        except Exception as error:  # each file system has errors of its own
+        except Exception as error:  # each file system has different exception types
             if not pauses:
                 if is_first_contact:
                     raise UserError(f"Cannot reach {url}: {brief(error)}", _CREDENTIALS) from error
@@ -69,7 +69,7 @@ class RemoteFile:
     path: str
     size: int | None
     version: str
-    """Changes when the content does, as far as the store tells."""
+    """Changes when the content does, as far as the store reports it."""
 
     @classmethod
     def of(cls, filesystem: fsspec.AbstractFileSystem, entry: dict[str, Any]) -> "RemoteFile":
@@ -86,7 +86,7 @@ class RemoteFile:
 
     @property
     def identity(self) -> list[Any]:
-        """A key under which to cache what is made from the file. A signed address changes, but not its file."""
+        """A key under which to cache what is made from the file. A URL's signature is left out, since it changes."""
         return [self.url.partition("?")[0] if self.version else self.url, self.size, self.version]
 
 
@@ -113,12 +113,12 @@ def list_files(url: str, key: str) -> list[RemoteFile]:
 
 
 def fetch(file: RemoteFile, cache: Cache, cancelled: threading.Event | None = None) -> Path:
-    """A local copy with the same name. A download that broke off goes on where it stopped."""
+    """A local copy with the same name. An interrupted download resumes where it stopped."""
 
     def download(draft: Path) -> None:
         # The cache's lock is held, at least on this host, and this name outlives a killed process.
         partial = draft.with_name(f".{digest(file.identity)}.download-{host_tag()}{UNFINISHED}")
-        download_to(file, partial, cancelled or threading.Event())
+        _download(file, partial, cancelled or threading.Event())
         draft.mkdir()
         partial.rename(draft / file.name)
 
@@ -131,11 +131,11 @@ def fetch_all(files: Sequence[RemoteFile], cache: Cache) -> list[Path]:
         try:
             return list(pool.map(lambda file: fetch(file, cache, cancelled), files))
         finally:
-            cancelled.set()  # else Ctrl-C, or one file's failure, would wait for all the others
+            cancelled.set()  # otherwise Ctrl-C, or one file's failure, would wait for all the others
 
 
 def stage(name: str, key: str, cache: Cache) -> str:
-    """The local path of a file or a whole folder at a URL. Any other name comes back as it is."""
+    """The local path of a file or a whole folder at a URL. Any other name is returned unchanged."""
     if not is_url(name):
         return name
     files, root = list_files(name, key), connect(name)[1].rstrip("/")
@@ -145,21 +145,17 @@ def stage(name: str, key: str, cache: Cache) -> str:
 
     def link(draft: Path) -> None:
         for file, copy in zip(files, copies, strict=True):
-            target = place_below(draft, file.path.removeprefix(f"{root}/"))
+            if (relative := file.path.removeprefix(f"{root}/")).startswith("/") or ".." in relative.split("/"):
+                raise UserError(f"The remote file {relative} would land outside its folder.", "Rename or remove it.")
+            target = draft / relative
             target.parent.mkdir(parents=True, exist_ok=True)
             target.symlink_to(os.path.relpath(copy, target.parent))
 
     return str(cache.get("folders", [root, [file.identity for file in files]], link))
 
 
-def place_below(folder: Path, relative: str) -> Path:
-    if relative.startswith("/") or ".." in relative.split("/"):
-        raise UserError(f"The remote file {relative} would land outside its folder.", "Rename or remove it.")
-    return folder / relative
-
-
-def download_to(file: RemoteFile, path: Path, cancelled: threading.Event) -> None:
-    """Append to `path` what it lacks."""
+def _download(file: RemoteFile, path: Path, cancelled: threading.Event) -> None:
+    """Download the rest of the file, appending to `path`."""
 
     def attempt() -> None:
         done = path.stat().st_size if path.exists() and file.size else 0
@@ -185,4 +181,4 @@ def download_to(file: RemoteFile, path: Path, cancelled: threading.Event) -> Non
     try:
         retrying(file.url, attempt)
     except FileNotFoundError:
-        raise UserError(f"{file.url} went away while it was being fetched.", "Run the command again.") from None
+        raise UserError(f"{file.url} disappeared while it was being fetched.", "Run the command again.") from None

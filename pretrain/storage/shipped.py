@@ -1,4 +1,4 @@
-"""What was installed: the package, its DeepSpeed JSON files and recipes, and the libraries beside it."""
+"""What was installed: the package, its DeepSpeed JSON files and recipes, and optional libraries."""
 
 import functools
 import hashlib
@@ -47,6 +47,5 @@ def optional_library(module: str, user: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError:
         package = module.partition(".")[0]
-        raise UserError(
-            f"{user} needs {package}.", f"Run `pip install {package}`, or install the extra `all`."
-        ) from None
+        remedy = f"Run `pip install {package}`, or install the extra `all`."
+        raise UserError(f"{user} needs {package}.", remedy) from None

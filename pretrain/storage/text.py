@@ -1,4 +1,4 @@
-"""Opening the text files that users bring, and showing their text."""
+"""Reading users' text files, and escaping their text for a terminal."""
 
 import codecs
 import io
@@ -6,9 +6,12 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
+
+import webencodings
 
 from pretrain.errors import UserError
+from pretrain.storage.streams import ChunkStream
 
 
 @contextmanager
@@ -21,26 +24,32 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
         raise UserError(problem, "Check the path and its permissions.") from None
 
 
-@contextmanager
-def decoded(raw: io.BufferedReader, name: object, encoding: str | None, remedy: str) -> Iterator[TextIO]:
-    """UTF-8, or the Unicode form that a byte-order mark names, with any line ending."""
-    is_marked = raw.peek(4).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    with io.TextIOWrapper(raw, encoding if encoding and not is_marked else json.detect_encoding(raw.peek(4))) as text:
+def decoded(raw: IO[bytes], name: object, encoding: str | None, remedy: str, kind: type[UserError]) -> TextIO:
+    """The text in the encoding that its byte-order mark names, or else `encoding`, with any line ending."""
+
+    def as_utf8() -> Iterator[bytes]:
+        # A web label would not do: it has fewer names than Python, and reads latin-1 as cp1252.
+        unmarked = webencodings.Encoding(encoding, codecs.lookup(encoding or "utf-8"))
         try:
-            yield text
+            texts, _ = webencodings.iter_decode(iter(lambda: raw.read(8192), b""), unmarked, errors="strict")
+            yield from map(str.encode, texts)
         except UnicodeDecodeError as error:
             offset = raw.tell() - len(error.object) + error.start
-            raise UserError(f"{name}, byte {offset:,}: not {error.encoding} ({error.reason}).", remedy) from None
-        except UnicodeError as error:  # as from utf-16 without a mark
-            raise UserError(f"{name}, byte 0: {error}.", remedy) from None
+            raise kind(f"{name}, byte {offset:,}: not {error.encoding} ({error.reason}).", remedy) from None
+        except UnicodeError as error:  # from utf-16 without a byte-order mark
+            raise kind(f"{name}, byte 0: {error}.", remedy) from None
+
+    if b"\0" in (utf8 := io.BufferedReader(ChunkStream(as_utf8()))).peek()[:4]:
+        raise kind(f"{name} starts with zero bytes: it is binary, UTF-32, or UTF-16 without a byte-order mark.", remedy)
+    return io.TextIOWrapper(utf8, "utf-8")
 
 
 def read_text(path: Path) -> str:
-    with open_bytes(path) as raw, decoded(raw, path, None, "Save it as UTF-8.") as text:
-        return text.read()
+    with open_bytes(path) as raw:
+        return decoded(raw, path, None, "Save it as UTF-8.", UserError).read()
 
 
-def read_json(path: Path, remedy: str = "Mend the file.") -> dict[str, Any]:
+def read_json(path: Path, remedy: str = "Fix the file.") -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -51,5 +60,5 @@ def read_json(path: Path, remedy: str = "Mend the file.") -> dict[str, Any]:
 
 
 def printable(text: str) -> str:
-    """With escapes for whatever a terminal would act on."""
+    """Escape the control characters that a terminal would act on."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -53,7 +53,7 @@ def load_lazily(path: Path) -> Any:
 
 
 def read_values(path: Path, start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-    """Read, and not mapped, so that the memory is free again when the tensor is."""
+    """Read instead of memory-mapping, so that the memory is freed with the tensor."""
     values = torch.empty(count, dtype=dtype)
     with open_bytes(path) as file:
         file.seek(start)
@@ -102,7 +102,7 @@ class _Archive:
         return load_inert(file, self.path.stat().st_size, _STAND_INS, self._storage)
 
     def _storage(self, reference: tuple) -> "_Storage | type[Inert]":
-        if reference[0] == "module":  # how old files name the class of a whole pickled model
+        if reference[0] == "module":  # how old files name the class of a pickled nn.Module
             return Inert
         _, dtype, key, _device, _count, *view = reference
         self.dtypes[key] = dtype if isinstance(dtype, torch.dtype) else torch.uint8

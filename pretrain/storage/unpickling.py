@@ -1,6 +1,6 @@
 """Pickles as plain data: numbers, strings, lists, tuples and arrays of those. Nothing is imported or called.
 
-NumPy's own classes would take raw pointers from a pickle, so inert stand-ins take their place. The unpickler is the
+NumPy's own classes would take raw pointers from a pickle, so inert stand-ins replace them. The unpickler is the
 standard library's Python one, since only that lets opcodes be refused: the C one allocates whatever a memo index asks.
 """
 
@@ -45,7 +45,7 @@ def load_inert(
 
 
 class Inert:
-    """Takes the place of an object, a function or a call's result, and forgets all that it is given."""
+    """Replaces an object, a function or a call's result, and ignores all its arguments."""
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
@@ -61,7 +61,7 @@ class _Dtype:
 
     def __init__(self, code: str, *_: object) -> None:
         if not re.fullmatch(r"[biufO][1248]", code):
-            raise RefusedPickle("an array of something else than numbers")
+            raise RefusedPickle("an array of something other than numbers")
         self.code = code
 
     def __setstate__(self, state: tuple) -> None:
@@ -136,7 +136,7 @@ class _InertUnpickler(pickle._Unpickler):
 
 class _Bounded:
     def __init__(self, file: IO[bytes], max_bytes: int) -> None:
-        self._file, self._max_bytes, self._room = file, max_bytes, max_bytes
+        self._file, self._max_bytes, self._remaining = file, max_bytes, max_bytes
 
     def read(self, size: int, /) -> bytes:
         self._spend(size)
@@ -149,6 +149,6 @@ class _Bounded:
         return line
 
     def _spend(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0:
+        self._remaining -= size
+        if self._remaining < 0:
             raise RefusedPickle(f"a pickle that is broken, or longer than {self._max_bytes:,} bytes")

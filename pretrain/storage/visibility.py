@@ -1,7 +1,7 @@
 """Seeing what another host has changed.
 
-An NFS client trusts what it last learnt about a name, that it is missing included, for up to a minute. Listing a folder
-makes it look up the folder's names again, and opening a file renews that file's size and times.
+An NFS client caches each lookup of a name, even a failed one, for up to a minute. Listing a folder makes it look
+up the folder's names again, and opening a file refreshes that file's size and times.
 """
 
 import os
@@ -24,13 +24,13 @@ def current_status(path: Path) -> os.stat_result:
 
 
 def exists(path: Path) -> bool:
-    """A missing name is believed only when its folder does not list it."""
+    """A name counts as missing only when its folder does not list it."""
     try:
         current_status(path)
         return True
     except FileNotFoundError:
         path = path.absolute()
-        with suppress(OSError):  # a folder may be closed to listing
+        with suppress(OSError):  # listing the folder may be forbidden
             _wait(lambda: path.name not in list_names(path.parent) or os.path.lexists(path))
     except OSError:
         pass
@@ -51,25 +51,23 @@ def list_names(folder: Path) -> list[str]:
 
 
 def refresh(folder: Path) -> None:
-    """Forget what is cached about a folder's names, and about the way to it."""
+    """Forget what is cached about a folder's names, and about its parents."""
     for step in (*reversed(folder.absolute().parents), folder):
         with suppress(OSError):
             list(step.iterdir())
 
 
 def appears(folder: Path, is_visible: Callable[[], bool]) -> bool:
-    """Wait for a change in a folder that another host has reported. False if it never shows here."""
+    """Wait for a change in a folder that another host has reported. False if it never becomes visible here."""
 
-    def look() -> bool:
+    def look(afresh: bool = True) -> bool:
+        if afresh:
+            refresh(folder)
         with suppress(OSError):
             return is_visible()
         return False
 
-    def look_afresh() -> bool:
-        refresh(folder)
-        return look()
-
-    return look() or _wait(look_afresh)
+    return look(afresh=False) or _wait(look)
 
 
 def _wait(condition: Callable[[], bool]) -> bool:

@@ -1,1 +1,1 @@
-"""Loading tokenizers from their files, and adding words to them."""
+"""Loading, training and extending tokenizers."""

@@ -1,11 +1,11 @@
-"""Adding whole words to a tokenizer. Old ids stay, and a new word never matches inside another."""
+"""Adding whole words to a tokenizer. Existing ids do not change, and a new word never matches inside another."""
 
 import json
 import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import transformers
@@ -16,61 +16,57 @@ from pretrain.tokenization.tokenizer import corpus_encoder
 
 _WORD = re.compile(r"(?<!\w)[^\W\d_\u3400-\u9fff]{2,40}(?!\w)")
 _HAN = re.compile("[\u3400-\u9fff]")
-_LEAST_COUNT = 2
+_MIN_COUNT = 2
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Growth:
+class ExtendedTokenizer:
     tokenizer: transformers.PreTrainedTokenizerBase
     former_pieces: dict[int, list[int]]
-    """For each new id, the ids that spelt its word."""
+    """For each new id, the ids into which its word was split before."""
 
 
 def grow(
-    tokenizer: transformers.PreTrainedTokenizerBase, listed: Sequence[str], learn: int, sample: Sequence[str]
-) -> Growth:
-    """Add the listed words, and the `learn` words of the sample that save the most tokens."""
+    tokenizer: transformers.PreTrainedTokenizerBase, listed: Sequence[str], num_frequent: int, sample: Sequence[str]
+) -> ExtendedTokenizer:
+    """Add the listed words, and the `num_frequent` words of the sample that save the most tokens."""
     old = corpus_encoder(tokenizer)[0]
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     is_byte_level = description["model"]["type"] == "BPE" and "ByteLevel" in json.dumps(description["pre_tokenizer"])
     if description["model"]["type"] != "WordPiece" and not is_byte_level:
         raise UserError(
-            f"A {description['model']['type']} tokenizer cannot take whole words without splitting others anew.",
-            "Growing needs WordPiece or byte-level BPE, as BERT, RoBERTa and ModernBERT have.",
+            f"A {description['model']['type']} tokenizer cannot take whole words without splitting others differently.",
+            "Adding words needs WordPiece or byte-level BPE, as BERT, RoBERTa and ModernBERT have.",
         )
 
     def normal(word: str) -> str:
         word = unicodedata.normalize("NFC", word.strip())
         return old.normalizer.normalize_str(word).strip() if old.normalizer and not _HAN.search(word) else word
 
-    def pieces(word: str) -> list[int]:
-        return old.encode(f" {word}", add_special_tokens=False).ids
+    def pieces(word: str, encoder: Tokenizer = old) -> list[int]:
+        return encoder.encode(f" {word}", add_special_tokens=False).ids
 
     def is_new(word: str) -> bool:
         return len(pieces(word)) > 1 or pieces(word) == [tokenizer.unk_token_id]
 
     words = [word for word in dict.fromkeys(map(normal, listed)) if is_new(word)]
     counts: Counter[str] = Counter()
-    for word, count in Counter(word for text in sample for word in _WORD.findall(text)).items() if learn else ():
+    for word, count in Counter(word for text in sample if num_frequent for word in _WORD.findall(text)).items():
         counts[normal(word)] += count
     given, taken = set(listed), set(words)
-    savings = {w: n * (len(pieces(w)) - 1) for w, n in counts.items() if n >= _LEAST_COUNT and w not in given}
-    words += [w for w in sorted(savings, key=lambda w: (-savings[w], w)) if savings[w] > 0 and w not in taken][:learn]
-    grown = _with_pieces(tokenizer, description, words) if is_byte_level else _with_added_tokens(tokenizer, words)
-    new = corpus_encoder(grown)[0]
-    before, after = (_count(encoder, sample) for encoder in (old, new))
+    savings = {w: n * (len(pieces(w)) - 1) for w, n in counts.items() if n >= _MIN_COUNT and w not in given}
+    ranked = sorted((w for w in savings if savings[w] > 0 and w not in taken), key=lambda w: (-savings[w], w))
+    words += ranked[:num_frequent]
+    if is_byte_level:
+        tokenizer = _with_pieces(tokenizer, description, words)
+    else:  # as an ordinary WordPiece, `cardio` would also begin `cardiology`
+        tokenizer.add_tokens([AddedToken(word, single_word=not _HAN.search(word), normalized=True) for word in words])
+    new = corpus_encoder(tokenizer)[0]
+    before, after = (sum(map(len, e.encode_batch_fast(list(sample), add_special_tokens=False))) for e in (old, new))
     log.info("Added %d words: a sample of the corpus is %.1f%% shorter", len(words), 100 - 100 * after / max(before, 1))
-    return Growth(grown, {new.encode(f" {word}", add_special_tokens=False).ids[0]: pieces(word) for word in words})
-
-
-def _with_added_tokens(
-    tokenizer: transformers.PreTrainedTokenizerBase, words: Sequence[str]
-) -> transformers.PreTrainedTokenizerBase:
-    """As an ordinary piece, `cardio` would also begin `cardiology`."""
-    tokenizer.add_tokens([AddedToken(word, single_word=not _HAN.search(word), normalized=True) for word in words])
-    return tokenizer
+    return ExtendedTokenizer(tokenizer, {pieces(word, new)[0]: pieces(word) for word in words})
 
 
 def _with_pieces(
@@ -89,7 +85,3 @@ def _with_pieces(
         model_max_length=tokenizer.model_max_length,
         **tokenizer.special_tokens_map,
     )
-
-
-def _count(encoder: Tokenizer, texts: Iterable[str]) -> int:
-    return sum(map(len, encoder.encode_batch_fast(list(texts), add_special_tokens=False)))

@@ -1,4 +1,4 @@
-"""Tokenizers from bare files: vocabularies, merges, tokenizer.json and SentencePiece models."""
+"""Building tokenizers from individual files: vocabularies, merges, tokenizer.json and SentencePiece models."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from pretrain.errors import PretrainError, UserError, brief
+from pretrain.errors import UserError
 from pretrain.storage.text import read_text
 
 BERT_SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -29,15 +29,6 @@ log = logging.getLogger(__name__)
 
 
 def from_file(path: Path, kind: str | None, lowercase: bool | None, key: str) -> transformers.PreTrainedTokenizerBase:
-    try:
-        return _from_file(path, kind, lowercase, key)
-    except PretrainError:
-        raise
-    except Exception as error:  # tokenizers raises plain Exceptions, and protobuf its own
-        raise UserError(f"{key}: cannot load {path}: {brief(error)}", "Check that the file is whole.") from error
-
-
-def _from_file(path: Path, kind: str | None, lowercase: bool | None, key: str) -> transformers.PreTrainedTokenizerBase:
     if path.name in _MERGES:
         path, kind = _beside(path, _BPE_VOCABULARIES, key), "bpe"
     if path.suffix.lower() == ".model":
@@ -55,26 +46,22 @@ def _from_file(path: Path, kind: str | None, lowercase: bool | None, key: str) -
     else:
         pieces = text.rstrip("\n").split("\n")
     if kind in ("char", "space"):
-        return whole_units(pieces, kind, _has_no_capitals(pieces) if lowercase is None else lowercase)
+        return word_level(pieces, kind, _has_no_capitals(pieces) if lowercase is None else lowercase)
     if kind == "bpe" or (kind is None and "[CLS]" not in pieces and path.with_name(_MERGES[0]).exists()):
         return _byte_level_bpe(path, {piece: index for index, piece in enumerate(pieces)}, lowercase, key)
     if kind == "unigram":
         raise UserError(f"{key}: {path} has no scores, which unigram needs.", "Name the .model or tokenizer.json.")
     if missing := [token for token in BERT_SPECIAL_TOKENS if token not in pieces]:
-        raise UserError(
-            f"{key}: {path} has no line for {', '.join(missing)}.",
-            "A vocab.txt has one WordPiece a line. For other kinds, set tokenizer.kind.",
-        )
+        remedy = "A vocab.txt has one WordPiece per line. For other kinds, set tokenizer.kind."
+        raise UserError(f"{key}: {path} has no line for {', '.join(missing)}.", remedy)
     return wordpiece(pieces, _has_no_capitals(pieces) if lowercase is None else lowercase, strip_accents=None)
 
 
 def refuse_settings(name: object, kind: str | None, lowercase: bool | None) -> None:
     for key, value in {"tokenizer.lowercase": lowercase, "tokenizer.kind": kind}.items():
         if value is not None:
-            raise UserError(
-                f"{key} is set, but {name} has its own rules.",
-                f"Leave {key} out: it is for a vocab.txt or a learnt tokenizer.",
-            )
+            remedy = f"Leave {key} out: it is for a vocab.txt, or for training a tokenizer."
+            raise UserError(f"{key} is set, but {name} has its own rules.", remedy)
 
 
 def wordpiece(pieces: list[str], lowercase: bool, strip_accents: bool | None) -> transformers.PreTrainedTokenizerBase:
@@ -82,7 +69,7 @@ def wordpiece(pieces: list[str], lowercase: bool, strip_accents: bool | None) ->
     return transformers.BertTokenizer(vocab=vocabulary, do_lower_case=lowercase, strip_accents=strip_accents)
 
 
-def whole_units(pieces: Sequence[str], kind: str, lowercase: bool) -> transformers.PreTrainedTokenizerBase:
+def word_level(pieces: Sequence[str], kind: str, lowercase: bool) -> transformers.PreTrainedTokenizerBase:
     """Each character, or each word between spaces, is one token."""
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     unknown = next((name for name in _ROLES["unk_token"] if name in vocabulary), "[UNK]")
@@ -108,7 +95,7 @@ def byte_level(model: models.BPE, lowercase: bool) -> Tokenizer:
 
 
 def from_sentencepiece(serialized: bytes) -> Tokenizer:
-    """With the model's own ids."""
+    """Convert a SentencePiece model, keeping its ids."""
     from transformers.convert_slow_tokenizer import SpmConverter, import_protobuf
 
     proto = import_protobuf().ModelProto.FromString(serialized)
@@ -123,11 +110,11 @@ def from_sentencepiece(serialized: bytes) -> Tokenizer:
 
 
 def with_roles(backend: Tokenizer) -> transformers.PreTrainedTokenizerBase:
-    """Special tokens are known by BERT's or RoBERTa's names. Those that are missing get new ids at the end."""
+    """Special tokens are recognized by BERT's or RoBERTa's names. Those that are missing get new ids at the end."""
     pieces = backend.get_vocab()
     roles = {role: next((name for name in names if name in pieces), names[0]) for role, names in _ROLES.items()}
     if roles["unk_token"] not in pieces:
-        del roles["unk_token"]  # the model would never give it
+        del roles["unk_token"]  # the model would never produce it
     if missing := [name for name in roles.values() if name not in pieces]:
         log.info("The tokenizer has no %s: adding them after its last id", ", ".join(missing))
     backend.add_special_tokens(list(roles.values()))
@@ -145,7 +132,7 @@ def _byte_level_bpe(
     lines = read_text(_beside(path, _MERGES, key)).split("\n")
     merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
     if sum(letter in vocabulary for letter in pre_tokenizers.ByteLevel.alphabet()) < 200:
-        # BPE drops what its vocabulary lacks, without a word.
+        # BPE silently drops what its vocabulary lacks.
         raise UserError(f"{key}: {path} is not a byte-level vocabulary, as GPT-2's is.", "Name its tokenizer.json.")
     return with_roles(byte_level(models.BPE(vocabulary, merges), bool(lowercase)))
 

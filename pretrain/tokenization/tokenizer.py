@@ -12,7 +12,7 @@ import numpy as np
 import transformers
 from tokenizers import Tokenizer
 
-from pretrain.errors import UserError, brief
+from pretrain.errors import PretrainError, UserError, brief
 from pretrain.storage.cache import digest
 from pretrain.tokenization.files import FILE_PATTERNS, from_file, refuse_settings
 from pretrain.tokenization.files import wordpiece as wordpiece
@@ -34,13 +34,13 @@ class Vocabulary:
     """If not, `cls_id` is the padding id, on which T5 starts its decoder."""
     sentinels: tuple[int, ...] = ()
     surfaces: Callable[[], list[str]] = list
-    """Gives each piece as it reads inside a text."""
+    """Returns each token as it appears in running text."""
     pair_separators: int = 1
-    """How many the tokenizer puts between the texts of a pair. RoBERTa's puts two."""
+    """How many separators the tokenizer puts between the texts of a pair. RoBERTa's puts two."""
     marks_segments: bool = True
-    """Whether it tells the model which tokens belong to the second text."""
+    """Whether it gives the second text of a pair another token type id."""
     keeps_case: bool = True
-    """The same pieces serve for cased and for lower-cased text, so `fingerprint` does not tell."""
+    """Cased and lowercasing tokenizers may have the same tokens, so `fingerprint` does not show this."""
 
     @classmethod
     def of(cls, tokenizer: transformers.PreTrainedTokenizerBase) -> "Vocabulary":
@@ -49,7 +49,7 @@ class Vocabulary:
         if separator is None:
             raise UserError(
                 f"tokenizer.name: {tokenizer.name_or_path} has no separator or end token.",
-                "Use a language model's tokenizer, or leave tokenizer.name out to learn one.",
+                "Use a language model's tokenizer, or leave tokenizer.name out to train one.",
             )
         padding = separator if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         ids = {"start": start, "separator": separator, "mask": tokenizer.mask_token_id, "padding": padding}
@@ -94,25 +94,26 @@ def load_tokenizer(
     path = Path(name).expanduser()
     if path.name == "tokenizer.json" and path.is_file() and path.with_name("tokenizer_config.json").exists():
         path = path.parent  # the config says which token is which
-    if file := path if path.is_file() else _bare_file_in(path):
-        return from_file(file, kind, lowercase, key)
-    refuse_settings(name, kind, lowercase)
+    file = path if path.is_file() else _bare_file_in(path)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            str(path) if path.is_dir() else name, trust_remote_code=False
-        )
-    except Exception as error:  # the hub client and each file format have errors of their own
-        raise UserError(
-            f"{key}: cannot load {name}: {brief(error)}", "Give a hub id, a folder or a tokenizer's file."
-        ) from error
-    # From a folder without tokenizer files, transformers makes one of special tokens alone.
+        if file:
+            return from_file(file, kind, lowercase, key)
+        refuse_settings(name, kind, lowercase)
+        source = str(path) if path.is_dir() else name
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except PretrainError:
+        raise
+    except Exception as error:  # tokenizers raises plain Exceptions, and protobuf and the hub client other types
+        remedy = "Check that the file is complete." if file else "Give a hub id, a folder or a tokenizer's file."
+        raise UserError(f"{key}: cannot load {file or name}: {brief(error)}", remedy) from error
+    # From a folder without tokenizer files, transformers builds a tokenizer that has only special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} holds no usable tokenizer.", f"Name one in {key}.")
     return tokenizer
 
 
 def _bare_file_in(folder: Path) -> Path | None:
-    """None if transformers can tell the tokenizer's class from the folder."""
+    """None if transformers can infer the tokenizer's class from the folder."""
     files = [file for pattern in FILE_PATTERNS for file in sorted(folder.glob(pattern))] if folder.is_dir() else []
     if not files or (folder / "tokenizer_config.json").exists():
         return None
@@ -120,7 +121,7 @@ def _bare_file_in(folder: Path) -> Path | None:
 
 
 def corpus_encoder(tokenizer: transformers.PreTrainedTokenizerBase) -> tuple[Tokenizer, str]:
-    """A copy that cuts and pads nothing and reads "[MASK]" as text, and a digest of how it behaves."""
+    """A copy that neither truncates nor pads and reads "[MASK]" as text, and a digest of how it behaves."""
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     description |= {"truncation": None, "padding": None, "post_processor": None, "decoder": None}
     if "dropout" in description["model"]:
@@ -132,7 +133,7 @@ def corpus_encoder(tokenizer: transformers.PreTrainedTokenizerBase) -> tuple[Tok
 
 
 def _hide_special_tokens(description: dict[str, Any]) -> None:
-    """Unigram and whole-word models find "</s>" in their own vocabulary. Under names that no text has, they cannot."""
+    """Unigram and word-level models find "</s>" in their own vocabulary. Under names that no text has, they cannot."""
     special = [token for token in description["added_tokens"] if token["special"]]
     hidden = {token["content"]: f"\ufffe {token['id']}" for token in special}
     for token in special:

@@ -1,4 +1,4 @@
-"""Whatever was done to a file, its reader gives records or our error."""
+"""However a file is damaged, its reader yields records or raises a UserError."""
 
 import gzip
 import json
@@ -20,7 +20,7 @@ FILES |= {name: write(make_pairs(3)) for name, write in EXAMPLE_FILES.items()}
 FILES["mix_tokens.json"] = json.dumps([{"tokens": ["ban", "bat"]}, {"tokens": ["."]}]).encode()
 FILES["a.txt.gz"] = gzip.compress(FILES["a.txt"], mtime=0)
 FILES |= {f"a.txt.{suffix}": m.compress(FILES["a.txt"]) for suffix, m in {"bz2": bz2, "xz": lzma, "zst": zstd}.items()}
-# These have no end mark: cut between two records, they are whole files of fewer.
+# These have no end marker: truncated between two records, they are valid files with fewer records.
 OPEN_ENDED = {"a.txt", "a.jsonl", "a.csv", "a.tsv", "a.tfrecord", "part-0", "epoch_0.json", "dataset.pt", "old.pt"}
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=int(os.environ.get("DAMAGES", "60")))
@@ -51,14 +51,14 @@ def test_a_mutated_file_is_read_or_refused(module_workspace, name, rng):
 @pytest.mark.parametrize("name", FILES)
 @seeded
 @given(data=strategies.data())
-def test_a_truncated_file_is_refused_wherever_its_format_can_tell(module_workspace, name, data):
+def test_a_truncated_file_is_refused_wherever_its_format_shows_it(module_workspace, name, data):
     path, content = module_workspace.folder / name, FILES[name]
-    whole = read(path, content)
-    shortest = 9 if name == "part-0" else 1  # with no ending, only its first bytes tell its format
+    complete = read(path, content)
+    shortest = 9 if name == "part-0" else 1  # with no ending, only its magic bytes show its format
     with suppress(UserError):
         part = read(path, content[: data.draw(strategies.integers(shortest, len(content.rstrip()) - 1))])
         assert name in OPEN_ENDED or not part
         if name in ("a.txt", "a.csv", "a.tsv"):  # nor does their last record have one
-            assert "\n".join(whole).startswith("\n".join(part))
+            assert "\n".join(complete).startswith("\n".join(part))
         else:
-            assert part == whole[: len(part)]
+            assert part == complete[: len(part)]

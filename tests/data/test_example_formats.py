@@ -40,7 +40,7 @@ def as_lists(example):
 
 
 @pytest.mark.parametrize("name", EXAMPLE_FILES)
-def test_examples_are_known_by_content_and_reach_the_model_as_they_were(workspace, name):
+def test_examples_are_recognized_without_an_ending_and_reach_the_model_unchanged(workspace, name):
     path = write_file(workspace.folder / "nameless", EXAMPLE_FILES[name](PAIRS))
     assert list(map(as_lists, built(workspace, data__train=path, objective__name="bert"))) == PAIRS
 
@@ -189,7 +189,7 @@ def test_an_hdf5_file_reads_no_other_file(workspace):
     with h5py.File(path, "r+") as file:
         del file["segment_ids"]
         file.create_dataset("segment_ids", (len(PAIRS), 24), np.int8, external=str(other))
-    with pytest.raises(UserError, match="segment_ids: not whole numbers within the file"):
+    with pytest.raises(UserError, match="segment_ids: not integers stored within the file"):
         records(path)
 
 
@@ -233,7 +233,7 @@ def test_real_uer_files_give_their_answers_and_train(workspace, shared, name):
     prepared = pretrain.prepare(workspace.experiment(**settings))
     assert (prepared.records + prepared.dropped, prepared.dropped) == (answer["records"], answer["all_padding_records"])
     assert (prepared.tokens, prepared.predictions) == (answer["real_tokens"], answer["predictions"])
-    # A file for dynamic masking is masked on its way to the model, unless the rate is 0.
+    # A file for dynamic masking is masked on its way to the model, unless the mask rate is 0.
     found = totals(built(workspace, **settings, objective__mask_rate=0))
     expected = [answer[key] for key in ("sum_ids", "sum_target_ids", "sum_labels", "segment_b_tokens")]
     assert [found[key] for key in ("ids", "labels", "random", "second")] == expected

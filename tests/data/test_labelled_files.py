@@ -9,10 +9,11 @@ from pretrain.config.experiment import DataConfig
 from pretrain.data.readers import read_passages
 from pretrain.data.readers.base import WORD_BREAK, Reading, ReadOptions
 from pretrain.data.store.labels import number_classes
+from pretrain.errors import DataSettingNeeded
 from pretrain.finetuning.task_detection import find_task
 from pretrain.objectives import OBJECTIVES
 
-# A quotation that opens a cell and is never closed, and one that a cell goes on after.
+# A quotation that opens a cell and is never closed, and one that a cell continues after.
 A, B, C, D = '" It was late , he said', "It was, late.", '"No" is what she said', 'He said no . "'
 MNLI = "index promptID pairID genre sentence1_binary_parse sentence2_binary_parse sentence1_parse sentence2_parse"
 GLUE = {
@@ -36,7 +37,7 @@ GLUE = {
 SENTENCES = [(["EU", "rejects", '"'], ["B-ORG", "O", "O"]), (["#", "1,5", "Ann"], ["O", "O", "B-PER"])] * 2
 SAVED = {
     "plain": str.encode,
-    "mark": lambda text: text.encode("utf-8-sig"),
+    "bom": lambda text: text.encode("utf-8-sig"),
     "excel": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "no last newline": lambda text: text.rstrip("\n").encode(),
 }
@@ -93,17 +94,22 @@ def test_tagged_sentences_need_no_settings(tmp_path, name):
         assert read(tmp_path / name, save(TAGGED[name])) == ("tagging", expected)
 
 
+def test_a_table_of_texts_without_spaces_is_not_taken_for_conll(tmp_path):
+    found = read(tmp_path / "train.tsv", "label\ttext_a\n1\t房间很干净\n0\t服务太差\n")
+    assert found == ("cls", [("房间很干净", "", "1"), ("服务太差", "", "0")])
+
+
 def test_another_column_of_conll_can_be_the_tag(tmp_path):
     _, records = read(tmp_path / "eng.train", TAGGED["eng.train"], label_column=3)
     assert {label for *_, label in records} == {WORD_BREAK.join(["I-NP"] * 3)}
 
 
-def test_a_whole_number_is_one_class_however_it_is_written(tmp_path):
+def test_an_integer_is_one_class_however_it_is_written(tmp_path):
     task, records = read(tmp_path / "a.csv", "text,label\none doc,1.0\ntwo docs,1\nthree docs,0.00\n")
     assert (task, [label for *_, label in records]) == ("cls", ["1", "1", "0"])
 
 
-def test_classes_are_numbered_without_gaps_and_numbers_by_size():
+def test_classes_are_numbered_without_gaps_and_integers_by_value():
     assert number_classes({"10", "2", "1"}, "a.csv") == {"1": 0, "2": 1, "10": 2}
     assert number_classes({"b", "N/A", "a"}, "a.csv") == {"N/A": 0, "a": 1, "b": 2}
     with pytest.raises(UserError, match="the label 'NaN' among numbers"):
@@ -138,5 +144,6 @@ def test_quoting_can_be_turned_off_and_on(tmp_path):
     ],
 )
 def test_a_wrong_record_is_named(tmp_path, name, content, objective, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError, match=message) as raised:
         read(tmp_path / name, content, objective)
+    assert isinstance(raised.value, DataSettingNeeded) == ("data." in raised.value.remedy)

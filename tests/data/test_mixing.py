@@ -15,24 +15,24 @@ from tests.support.workspace import StopAfter, write_jsonl
 @given(
     strategies.lists(strategies.tuples(strategies.integers(1, 9), strategies.floats(0.01, 10)), min_size=2, max_size=5)
 )
-def test_each_source_keeps_its_share_and_its_own_order(sources):
+def test_each_source_keeps_its_fraction_and_its_own_order(sources):
     sizes, weights = zip(*sources, strict=True)
-    mixture, drawn = Mixture([Stream(size, seed) for seed, size in enumerate(sizes)], weights), Counter()
+    mixture, taken = Mixture([Stream(size, seed) for seed, size in enumerate(sizes)], weights), Counter()
     for position in range(300):
         example, epoch = mixture.at(position)
         source = mixture.source_of(example)
-        assert (example - sum(sizes[:source]), epoch) == Stream(sizes[source], source).at(drawn[source])
-        drawn[source] += 1
+        assert (example - sum(sizes[:source]), epoch) == Stream(sizes[source], source).at(taken[source])
+        taken[source] += 1
         expected = [(position + 1) * weight / sum(weights) for weight in weights]
-        assert [drawn[n] for n in range(len(sizes))] == pytest.approx(expected, abs=len(sizes))
-    assert mixture.source_epochs_at(300) == pytest.approx([drawn[n] / size for n, size in enumerate(sizes)])
+        assert [taken[n] for n in range(len(sizes))] == pytest.approx(expected, abs=len(sizes))
+    assert mixture.source_epochs_at(300) == pytest.approx([taken[n] / size for n, size in enumerate(sizes)])
 
 
-@pytest.mark.parametrize(("temperature", "small_share"), [(1, 1 / 101), (2, 1 / 11), (1e9, 1 / 2)])
-def test_temperature_evens_out_sizes_at_any_position(temperature, small_share):
+@pytest.mark.parametrize(("temperature", "small_fraction"), [(1, 1 / 101), (2, 1 / 11), (1e9, 1 / 2)])
+def test_temperature_evens_out_sizes_at_any_position(temperature, small_fraction):
     mixture = Mixture.by_temperature([Stream(10**12, 0), Stream(10**10, 1)], temperature)
-    drawn = [mixture.source_of(mixture.at(10**15 + position)[0]) for position in range(1000)]
-    assert sum(drawn) == pytest.approx(1000 * small_share, abs=1)
+    taken = [mixture.source_of(mixture.at(10**15 + position)[0]) for position in range(1000)]
+    assert sum(taken) == pytest.approx(1000 * small_fraction, abs=1)
 
 
 @pytest.fixture

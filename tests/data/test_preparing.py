@@ -73,7 +73,7 @@ def test_ranks_divide_one_file_and_get_the_store_of_one_process(workspace, encod
     assert documents_of(corpora[0]) == stock(texts, add_special_tokens=False)["input_ids"]
 
 
-def test_an_interrupted_file_goes_on_where_it_stopped(workspace, encoded, monkeypatch):
+def test_an_interrupted_file_resumes_where_it_stopped(workspace, encoded, monkeypatch):
     expected = pretrain.prepare(workspace.experiment(data__cache=workspace.folder / "other")).fingerprint
     once, real = len(encoded), TextEncoder.encode
 
@@ -90,7 +90,7 @@ def test_an_interrupted_file_goes_on_where_it_stopped(workspace, encoded, monkey
     assert not list((workspace.folder / "cache/pieces").iterdir())
 
 
-def test_a_piece_whose_maker_died_is_made_by_another(workspace, encoded, monkeypatch):
+def test_a_piece_whose_process_died_is_tokenized_by_another(workspace, encoded, monkeypatch):
     expected = pretrain.prepare(workspace.experiment(data__cache=workspace.folder / "other")).fingerprint
     real = cache.Cache.offer
 
@@ -106,7 +106,7 @@ def test_a_piece_whose_maker_died_is_made_by_another(workspace, encoded, monkeyp
 
 
 @pytest.mark.slow
-def test_under_a_launcher_ranks_share_files_and_one_prints(workspace):
+def test_under_a_launcher_ranks_divide_the_files_and_one_prints(workspace):
     for number in range(5):
         write_jsonl(write_file(workspace.folder / f"c/{number}.jsonl", ""), make_documents(seed=number))
     job = Job(workspace.folder, ["prepare", "--json", *workspace.flags(data__train=workspace.folder / "c")], ranks=2)
@@ -184,7 +184,7 @@ def test_free_disk_is_checked_before_any_file_is_read(workspace, tokenizer):
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])
-def test_a_prepared_store_trains_alike_without_sources_cache_or_tokenizer(workspace, scheme):
+def test_a_prepared_store_trains_the_same_without_sources_cache_or_tokenizer(workspace, scheme):
     settings = {"objective__name": "bert", "steps": 2}
     (store,) = pretrain.prepare(workspace.experiment(**settings)).stores
     workspace.train("text", **settings)
@@ -208,7 +208,7 @@ def test_a_store_that_does_not_fit_is_refused(workspace):
     (shard,) = store.glob("*.shard")
     whole = shard.read_bytes()
     for content, message in [
-        (whole[100:], "not a whole"),
+        (whole[100:], "not a complete"),
         (whole.replace(b'"dropped": 0', b'"dropped": 1'), "not those"),
     ]:
         shard.write_bytes(content)
@@ -217,7 +217,7 @@ def test_a_store_that_does_not_fit_is_refused(workspace):
 
 
 def test_stores_of_format_1_open(workspace):
-    """`text` is of make_documents(5), and `examples` of make_pairs(4). Never write them again."""
+    """`text` is of make_documents(5), and `examples` of make_pairs(4). They must never be regenerated."""
     folder, settings = Path(__file__).with_name("format1"), {"tokenizer__name": None, "objective__name": "bert"}
     text = inputs(workspace, data__train=folder / "text", **settings).read_data().whole
     assert [" ".join(PIECES[token] for token in one) for one in documents_of(text)] == [
@@ -233,7 +233,20 @@ def test_stores_of_format_1_open(workspace):
         assert (example.second_segment, example.targets["nsp"].labels[0]) == (second, label)
 
 
-def test_prepare_tells_what_it_found(workspace, capsys):
+def test_cache_keys_and_shards_are_those_of_release_492b465(workspace):
+    """The expected values come from that release. A shard's name is its cache key."""
+    path = write_file(workspace.folder / "dataset.pt", EXAMPLE_FILES["dataset.pt"](make_pairs(4)))
+    found = {}
+    for train in (workspace.corpus, path):
+        (shard,) = inputs(workspace, data__train=train, objective__name="bert").read_data().whole.shards
+        found[shard.path.name] = shard.footer_digest, shard.made_for
+    assert found == {
+        "b7a543f525ef3c399d549d47ee73ccd8": ("4c05bd61770a30e5de17b1d0fed524ef", None),
+        "b2cb9b09a66497fb349221a2a78cf6d6": ("138929950a555bec63c00ec3cf066547", "bert"),
+    }
+
+
+def test_prepare_prints_its_statistics(workspace, capsys):
     path = write_file(workspace.folder / "a.txt", "ban\nban bat den xyz\nbat bat den\n")
     assert (
         main(["prepare", *workspace.flags(data__train=path, objective__mask_share=1, objective__random_share=0)]) == 0
@@ -247,7 +260,7 @@ def test_prepare_tells_what_it_found(workspace, capsys):
     assert {f"1 1 {'#' * 20}", "2 0", f"3 to 4 2 {'#' * 40}", "[CLS] {[MASK] -> ban} [SEP]"} <= {*lines}
 
 
-def test_json_has_predictions_for_ready_made_examples_only(workspace, capsys):
+def test_json_has_predictions_for_preprocessed_examples_only(workspace, capsys):
     path = write_file(workspace.folder / "a.npz", EXAMPLE_FILES["a.npz"](make_pairs(12)))
     printed = []
     for train in (path, workspace.corpus):
@@ -276,7 +289,7 @@ def test_short_documents_need_no_index_however_many(workspace):
     assert data.train_examples.length(index, epoch) == len(workspace.documents[index].split()) + 2
 
 
-def test_a_cache_or_a_store_inside_the_corpus_never_takes_the_place_of_its_text(workspace):
+def test_a_cache_or_a_store_inside_the_corpus_never_replaces_its_text(workspace):
     experiment = workspace.experiment(data__train=workspace.folder)
     first = pretrain.prepare(experiment)
     assert pretrain.prepare(workspace.experiment(data__train=workspace.folder / "cache")).stores == first.stores

@@ -22,7 +22,7 @@ CLEAN = "\n\n".join(DOCUMENTS) + "\n"
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
 SAVED = {
     "clean": lambda text: text.encode(),
-    "mark": lambda text: text.encode("utf-8-sig"),
+    "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 big": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -88,7 +88,7 @@ def test_documents_longer_than_a_passage_are_cut_between_words_only(tmp_path, mo
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_bad_files_are_named_with_their_place_and_leave_no_run(workspace, name, content, message):
+def test_bad_files_are_named_with_their_line_or_byte_and_leave_no_run(workspace, name, content, message):
     (workspace.folder / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         workspace.train(data__train=[str(workspace.corpus), str(workspace.folder / name)])
@@ -96,9 +96,10 @@ def test_bad_files_are_named_with_their_place_and_leave_no_run(workspace, name, 
     assert not list(workspace.folder.rglob("*.partial"))
 
 
-def test_a_named_encoding_is_used(tmp_path):
-    (tmp_path / "a.txt").write_bytes("中文".encode("gb18030"))
-    assert documents(tmp_path / "a.txt", encoding="gb18030") == ["中文"]
+@pytest.mark.parametrize(("text", "encoding"), [("中文", "gb18030"), ("a\x80é", "latin_1"), ("a中", "utf-16-le")])
+def test_a_named_encoding_is_used(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert documents(tmp_path / "a.txt", encoding=encoding) == [text]
 
 
 def test_folders_and_globs_give_each_file_once_in_a_fixed_order(tmp_path):

@@ -62,7 +62,7 @@ def test_only_new_text_or_a_new_tokenizer_is_tokenized(workspace, monkeypatch):
     assert read == ["corpus.jsonl", "new.jsonl", "moved.jsonl"]
 
 
-def test_the_fingerprint_is_of_tokens_and_boundaries_alone(workspace):
+def test_the_fingerprint_is_of_tokens_and_boundaries_only(workspace):
     def fingerprint(*files):
         paths = [str(write_jsonl(workspace.folder / f"{number}.jsonl", texts)) for number, texts in enumerate(files)]
         return pretrain.prepare(workspace.experiment(data__train=paths)).fingerprint
@@ -78,19 +78,23 @@ def test_runs_that_start_together_share_one_cache(workspace):
     jobs = [Job(workspace.folder, ["prepare", "--json", *flags]) for _ in range(4)]
     assert [job.statuses() for job in jobs] == [[0]] * 4
     assert len({job.output.splitlines()[-1] for job in jobs}) == 1
-    assert sum(job.output.count("Tokenizing") for job in jobs) == sum(job.output.count("Learning") for job in jobs) == 1
+    assert (
+        sum(job.output.count("Tokenizing") for job in jobs)
+        == sum(job.output.count("Training a wordpiece tokenizer") for job in jobs)
+        == 1
+    )
 
 
-def test_a_learnt_vocabulary_is_the_same_every_time_and_covers_the_text(workspace):
+def test_a_trained_vocabulary_is_the_same_every_time_and_covers_the_text(workspace):
     corpus = write_jsonl(workspace.folder / "a.jsonl", [*workspace.documents, "Žluťoučký kůň, 中文"])
     settings = {"tokenizer__name": None, "tokenizer__vocab_size": 100, "data__train": corpus}
-    learnt = [
+    trained = [
         Inputs(workspace.experiment(**settings, data__cache=workspace.folder / f"cache{n}"), "bert-tiny").tokenizer
         for n in range(4)
     ]
-    assert all(tokenizer.get_vocab() == learnt[0].get_vocab() for tokenizer in learnt)
-    assert len(learnt[0]) == 100
-    assert learnt[0].decode(learnt[0]("Žluťoučký ban 中")["input_ids"]) == "[CLS] Žluťoučký ban 中 [SEP]"
+    assert all(tokenizer.get_vocab() == trained[0].get_vocab() for tokenizer in trained)
+    assert len(trained[0]) == 100
+    assert trained[0].decode(trained[0]("Žluťoučký ban 中")["input_ids"]) == "[CLS] Žluťoučký ban 中 [SEP]"
 
 
 @pytest.mark.parametrize(("pieces", "expected"), [(["a", "<S>"], ["a", "a"]), (["a", "A"], ["A", "a"])])
@@ -109,21 +113,21 @@ def test_a_shard_holds_named_columns(tmp_path):
     assert [shard.record(index).tolist() for index in range(2)] == [[1, 2], [70_000, 4]]
     assert [shard.record(index, "weights").tolist() for index in range(2)] == [[], [0.5]]
     shard.path.write_bytes(shard.path.read_bytes()[:-3])
-    with pytest.raises(UserError, match="not a whole shard"):
+    with pytest.raises(UserError, match="not a complete shard"):
         Shard(shard.path)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_holding_out_divides_the_tokens_exactly(tmp_path, seed):
+def test_the_validation_split_divides_the_tokens_exactly(tmp_path, seed):
     rng = random.Random(seed)
     lengths = [rng.choice([1, 5, 40, 3000]) for _ in range(rng.choice([1, 2, 50]))]
     corpus = numbered_corpus(tmp_path, lengths, shards=rng.randint(1, len(lengths)))
-    train, held = map(documents_of, hold_out(corpus, 0.05))
-    assert sorted(token for document in train + held for token in document) == [
+    train, validation = map(documents_of, hold_out(corpus, 0.05))
+    assert sorted(token for document in train + validation for token in document) == [
         t for d in documents_of(corpus) for t in d
     ]
-    assert corpus.num_tokens // 41 <= sum(map(len, held)) <= corpus.num_tokens // 10
-    assert sum(document not in documents_of(corpus) for document in held) <= 1
+    assert corpus.num_tokens // 41 <= sum(map(len, validation)) <= corpus.num_tokens // 10
+    assert sum(document not in documents_of(corpus) for document in validation) <= 1
     assert documents_of(hold_out(corpus, 0)[0]) == documents_of(corpus)
 
 
@@ -141,6 +145,6 @@ def test_each_epoch_sees_each_example_once(size):
 
 def test_the_shuffle_is_global_at_any_size():
     order = Permutation(10**15, "seed")
-    places = np.array([order[index] for index in range(4000)]) / 10**15
-    assert np.histogram(places, 10, (0, 1))[0] == pytest.approx(400, abs=70)
-    assert abs(np.corrcoef(places[:-1], places[1:])[0, 1]) < 0.05
+    fractions = np.array([order[index] for index in range(4000)]) / 10**15
+    assert np.histogram(fractions, 10, (0, 1))[0] == pytest.approx(400, abs=70)
+    assert abs(np.corrcoef(fractions[:-1], fractions[1:])[0, 1]) < 0.05

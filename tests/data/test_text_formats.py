@@ -12,7 +12,8 @@ import pytest
 import pretrain
 from pretrain import UserError
 from pretrain.data.file_patterns import absolute, find_files
-from pretrain.data.readers import base, json_document
+from pretrain.data.readers import base
+from pretrain.errors import DataSettingNeeded
 from pretrain.storage import compression
 from tests.support.corpora import TEXT_FILES, documents, table_text, write_file
 
@@ -25,7 +26,7 @@ COMPRESSIONS = {
 }
 STREAMED = ["a.txt", "a.jsonl", "a.json", "a.csv", "a.tsv"]
 SAVED = {
-    "mark": lambda text: text.encode("utf-8-sig"),
+    "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
@@ -53,7 +54,7 @@ def test_tables_and_json_as_people_save_them(tmp_path, name, form):
 
 @pytest.mark.parametrize("suffix", COMPRESSIONS)
 @pytest.mark.parametrize("name", STREAMED)
-def test_compressed_files_read_whole_or_not_at_all(tmp_path, name, suffix):
+def test_compressed_files_are_read_completely_or_refused(tmp_path, name, suffix):
     content, compress = TEXT_FILES[name](TEXTS), COMPRESSIONS[suffix]
     in_two_members = compress(content[:20]) + compress(content[20:])
     assert documents(write_file(tmp_path / (name + suffix), in_two_members)) == TEXTS
@@ -105,11 +106,23 @@ def test_what_only_looks_like_structure_stays_text(tmp_path, name, content, opti
     assert documents(write_file(tmp_path / name, content), **options) == expected
 
 
-@pytest.mark.parametrize("block", range(1, 12))
-def test_a_json_array_is_read_in_blocks(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(json_document, "_BLOCK", block)
-    items = [{"text": text, "n": -1.5e10, "flag": False, "escaped": "😀"} for text in TEXTS * 3]
-    assert documents(write_file(tmp_path / "a.json", json.dumps(items, indent=1))) == TEXTS * 3
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("ensure_ascii", [False, True])
+def test_json_is_read_as_python_writes_it(tmp_path, indent, ensure_ascii):
+    texts = [*TEXTS, *("x" * shift + "😀é" * 3000 for shift in range(12))]  # longer than one read of the parser
+    others = {"n": -1.5e10, "flag": False, "hash": 2**64 - 1, "missing": float("nan"), "limit": float("-inf")}
+    array = json.dumps([{"text": text, **others} for text in texts], indent=indent, ensure_ascii=ensure_ascii)
+    assert documents(write_file(tmp_path / "a.json", array + array)) == texts * 2
+
+
+def test_ctrl_c_inside_the_json_parser_stays_an_interrupt(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(base, "MAX_RECORD_CHARACTERS", 1)
+    monkeypatch.setattr(base.Reading, "too_long", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        documents(write_file(tmp_path / "a.json", TEXT_FILES["a.json"](TEXTS)))
 
 
 @pytest.mark.parametrize(
@@ -124,9 +137,15 @@ def test_a_json_array_is_read_in_blocks(tmp_path, monkeypatch, block):
         ("a.csv", 'id,text\n1,one\n2,"two\nthr', "line 3: a broken row"),
         ("a.tsv", 'id\ttext\n1\tone\n2\t"two\nthr', "line 3: a broken row"),
         ("a.csv", "id,text\n1,café noir".encode("cp1252"), "(?s)byte 13: not utf-8.*data.encoding"),
-        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*does not end"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*Unterminated list"),
         ("a.json", '[{"text": "a"},\n\n{"text": b}]', "line 3: not valid JSON"),
-        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.json", "[" * 100_000, "line 1: not valid JSON"),
+        ("a.jsonl", "[" * 100_000, "nested too deeply"),
+        ("a.json", '[{"text": "a"},\n{"text": "\\ud83d b"}]', "line 2: .*surrogate"),
+        ("a.json", '[{"text": "a"},\n{"text": null}]', "line 2: 'text' is null"),
+        ("a.json", b"[" + b'"a",' * 50_000 + b'"\xe9 noir"]', "(?s)byte 200,002: not utf-8.*data.encoding"),
+        ("a.jsonl", '{"text": "a"}'.encode("utf-16-le"), "(?s)UTF-16 without a byte-order mark.*data.encoding"),
+        ("a.csv", "text\none\n".encode("utf-32"), "(?s)UTF-32.*Save it as UTF-8"),
         ("a.jsonl", '{"\\u001b[2Jid": 1}', r"it has '\\x1b\[2Jid'"),
         ("a.parquet", TEXT_FILES["a.parquet"](TEXTS)[:-9], r"a.parquet, near byte [\d,]+: cut short"),
         ("a.arrow", TEXT_FILES["a.arrow"](TEXTS)[:-8], r"a.arrow, byte [\d,]+: cut short"),
@@ -136,11 +155,12 @@ def test_a_json_array_is_read_in_blocks(tmp_path, monkeypatch, block):
     ids=lambda value: str(value)[:24],
 )
 def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, content, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError, match=message) as raised:
         documents(write_file(tmp_path / name, content))
+    assert isinstance(raised.value, DataSettingNeeded) == ("data." in raised.value.remedy)
 
 
-def test_bad_records_are_skipped_by_choice_and_counted(workspace, capsys):
+def test_bad_records_are_skipped_on_request_and_counted(workspace, capsys):
     path = write_file(
         workspace.folder / "a.jsonl", '{"text": "ban"}\n{"text"\n{"text": 1}\n{"text": ""}\n{"text": "bat"}'
     )
@@ -152,14 +172,14 @@ def test_bad_records_are_skipped_by_choice_and_counted(workspace, capsys):
         pretrain.prepare(workspace.experiment(data__skip_bad_records=True, data__text_column="body"))
 
 
-def test_a_file_that_expands_without_measure_is_refused_before_any_work(workspace, capsys):
+def test_a_file_that_is_a_decompression_bomb_is_refused_before_any_work(workspace, capsys):
     bomb = write_file(workspace.folder / "a.txt.gz", gzip.compress(b"\n" * (1 << 24)) * 600)
     with pytest.raises(UserError, match=f"past the limit of {compression.MAX_EXPANSION} times"):
         pretrain.prepare(workspace.experiment(data__train=[str(workspace.corpus), str(bomb)]))
     assert "Tokenizing" not in capsys.readouterr().err
 
 
-def test_a_parquet_file_that_repeats_a_value_without_measure_is_refused(tmp_path, monkeypatch):
+def test_a_parquet_file_that_expands_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(compression, "FREE_BYTES", 1 << 20)
     with pytest.raises(UserError, match="past the limit"):
         documents(write_file(tmp_path / "a.parquet", _one_group(["ban " * 100] * 10_000)))
@@ -173,7 +193,6 @@ def _one_group(texts):
 @pytest.mark.parametrize("name", STREAMED[1:])
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(base, "MAX_RECORD_CHARACTERS", 100)
-    monkeypatch.setattr(json_document, "_BLOCK", 16)
     with pytest.raises(UserError, match=r"line \d: a record of more than 100 characters"):
         documents(write_file(tmp_path / name, TEXT_FILES[name](["ban", "ban " * 100])))
 
@@ -198,7 +217,7 @@ def test_a_missing_library_is_named(tmp_path, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("scheme", ["", "file://"])
-def test_a_folder_gives_its_data_and_not_what_lies_beside_it(tmp_path, names, key, expected, scheme):
+def test_a_folder_gives_its_data_files_and_no_others(tmp_path, names, key, expected, scheme):
     for name in names.split():
         write_file(tmp_path / name, "")
     assert [file.parts[-1] for file in find_files(f"{scheme}{tmp_path}", key)] == expected.split()

@@ -32,7 +32,7 @@ def test_a_sentencepiece_model_gives_its_own_ids(workspace, kind):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=sentences, model_prefix=prefix, vocab_size=300, model_type=kind, minloglevel=2
     )
-    # A row of stars can be cut in several ways of exactly one score, and each library has its own pick among them.
+    # A row of stars can be cut in several ways of exactly one score, and each library picks a different one.
     texts = [text[:300].replace("*", "") for text in PROSE] + ["ﬁne </s> <unk> [MASK] 中文"]
     expected = sentencepiece.SentencePieceProcessor(f"{prefix}.model").encode(texts)
     assert stored(workspace, texts, tokenizer__name=f"{prefix}.model") == expected
@@ -42,14 +42,14 @@ def test_a_sentencepiece_model_gives_its_own_ids(workspace, kind):
 
 @pytest.mark.parametrize("name", ["", "vocab.json", "merges.txt", "../whole/tokenizer.json", "../uer"])
 def test_bpe_files_give_what_robertas_class_gives(workspace, name):
-    learner, folder = tokenizers.ByteLevelBPETokenizer(), workspace.folder / "bpe"
-    learner.train_from_iterator(
+    trainer, folder = tokenizers.ByteLevelBPETokenizer(), workspace.folder / "bpe"
+    trainer.train_from_iterator(
         PROSE, 400, special_tokens=["<s>", "<pad>", "</s>", "<unk>", "<mask>"], show_progress=False
     )
     folder.mkdir()
-    files = learner.save_model(str(folder))
-    write_file(workspace.folder / "whole/tokenizer.json", learner.to_str())
-    write_file(workspace.folder / "uer/vocab.txt", "\n".join(map(learner.id_to_token, range(400))))
+    files = trainer.save_model(str(folder))
+    write_file(workspace.folder / "whole/tokenizer.json", trainer.to_str())
+    write_file(workspace.folder / "uer/vocab.txt", "\n".join(map(trainer.id_to_token, range(400))))
     write_file(workspace.folder / "uer/merges.txt", (folder / "merges.txt").read_bytes())
     stock, texts = transformers.RobertaTokenizer(*files), [*PROSE[:3], "Žlutý <mask>\n中文"]
     expected = stock(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
@@ -74,16 +74,16 @@ def test_gluons_vocabulary_file_loads(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_command_learns_one_vocabulary_that_stock_transformers_loads(workspace, kind):
+def test_the_command_trains_one_vocabulary_that_stock_transformers_loads(workspace, kind):
     texts = [*PROSE, *["[MASK] [SEP] [UNK]"] * 50]
     corpus = write_jsonl(workspace.folder / "prose.jsonl", texts)
-    learnt = []
+    trained = []
     for turn in "ab":
         flags = [f"--data.train={corpus}", f"--data.cache={workspace.folder}/cache-{turn}", f"--tokenizer.kind={kind}"]
         assert main(["tokenizer", *flags, "--tokenizer.vocab_size=400", f"--to={workspace.folder / turn}"]) == 0
-        learnt.append(transformers.AutoTokenizer.from_pretrained(workspace.folder / turn))
-    first = learnt[0]
-    assert first.backend_tokenizer.to_str() == learnt[1].backend_tokenizer.to_str()
+        trained.append(transformers.AutoTokenizer.from_pretrained(workspace.folder / turn))
+    first = trained[0]
+    assert first.backend_tokenizer.to_str() == trained[1].backend_tokenizer.to_str()
     assert 50 < len(first) <= 400
     ids = first("the class of an object")["input_ids"]
     assert first.decode(ids).replace(" ", "") == "[CLS]theclassofanobject[SEP]"
@@ -93,7 +93,7 @@ def test_the_command_learns_one_vocabulary_that_stock_transformers_loads(workspa
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
-def test_a_run_with_a_learnt_tokenizer_resumes_and_exports_it(workspace, kind):
+def test_a_run_with_a_trained_tokenizer_resumes_and_exports_it(workspace, kind):
     settings = {"tokenizer__name": None, "tokenizer__kind": kind, "tokenizer__vocab_size": 280, "steps": 2}
     workspace.train(callbacks=[StopAfter(1)], **settings)
     assert workspace.train(**settings).finished
@@ -136,7 +136,7 @@ def test_a_translation_is_stored_beside_its_text_with_its_own_tokenizer(workspac
     assert [shard.record(n, TARGET).tolist() for n in range(shard.records)] == [[6, 5], [5]]
 
 
-def test_a_high_share_of_unknown_tokens_is_told_every_time(workspace, caplog):
+def test_a_high_fraction_of_unknown_tokens_is_reported_every_time(workspace, caplog):
     foreign = write_jsonl(workspace.folder / "a.jsonl", ["ban xyz bat qqq"])
     with caplog.at_level(logging.WARNING):
         for train in (workspace.corpus, foreign, foreign):

@@ -1,4 +1,4 @@
-"""Files that could be half-read, or read from the wrong place, without anyone noticing."""
+"""Files that could be half-read, or read from the wrong column, without anyone noticing."""
 
 import bz2
 import lzma
@@ -39,7 +39,7 @@ def test_damage_to_a_later_stream_is_not_taken_for_the_end(tmp_path, module):
         ("a.csv", "source,text,summary\nwiki,one doc,a\nwiki,two docs,b\n", {"needs_column": "target"}),
     ],
 )
-def test_the_right_column_is_read_whole(tmp_path, name, content, options):
+def test_the_right_column_is_read_completely(tmp_path, name, content, options):
     assert read(tmp_path / name, content, **options) == ["one doc", "two docs"]
 
 

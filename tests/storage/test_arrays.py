@@ -22,7 +22,7 @@ def test_slices_and_searches_are_numpys(tmp_path, count):
         assert array.count_below(value) == values.searchsorted(value)
 
 
-def test_a_file_that_is_cut_short_is_an_error_and_one_that_is_removed_still_serves(tmp_path):
+def test_a_file_that_is_cut_short_is_an_error_and_one_that_is_removed_is_still_readable(tmp_path):
     np.arange(20_000).tofile(tmp_path / "file")
     array = FileArray(OpenFile(tmp_path / "file"), "<i8", 0, 20_000)
     os.truncate(tmp_path / "file", 8 * 10_000)

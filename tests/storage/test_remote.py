@@ -75,12 +75,15 @@ def test_a_run_on_s3_is_killed_loses_its_disks_and_resumes(workspace, s3):
     files.put(str(workspace.vocabulary), "bucket/in put/vocab.txt")
     settings = {"model__overrides": {}, "steps": 24, "checkpoint__every": 4, "checkpoint__keep": 2, "eval_every": 10}
     settings["deepspeed"] = engine_json(2)
-    assert Job(workspace.folder, workspace.flags("calm", **settings, model__name=first), 2).statuses() == [0, 0]
+    assert Job(workspace.folder, workspace.flags("uninterrupted", **settings, model__name=first), 2).statuses() == [
+        0,
+        0,
+    ]
     settings |= {"output": "s3://bucket/run", "model__name": "s3://bucket/in put/model"}
     settings |= {"data__train": "s3://bucket/in put/text/*.jsonl", "tokenizer__name": "s3://bucket/in put/vocab.txt"}
 
     def start():
-        """Each rank has a disk of its own."""
+        """Each rank has its own disk."""
         disks = workspace.folder / "disks"
         shutil.rmtree(disks, ignore_errors=True)
         return Job(
@@ -90,15 +93,15 @@ def test_a_run_on_s3_is_killed_loses_its_disks_and_resumes(workspace, s3):
     killed = start()
     killed.wait_for(lambda: "step-8 in" in killed.output)
     assert killed.kill() == [-9, -9], killed.output
-    files.pipe("bucket/run/checkpoints/step-22/rank-00005-000.safetensors", b"an upload that broke off")
+    files.pipe("bucket/run/checkpoints/step-22/rank-00005-000.safetensors", b"an interrupted upload")
     resumed = start()
     assert resumed.statuses() == [0, 0], resumed.output
     assert "Resuming from step" in resumed.output
     lines = [json.loads(line) for line in files.cat("bucket/run/metrics.jsonl").splitlines()]
     for key in ("loss", "eval_loss"):
-        assert [line[key] for line in lines if key in line] == workspace.series("calm", key)
+        assert [line[key] for line in lines if key in line] == workspace.series("uninterrupted", key)
     exported = load(files.cat("bucket/run/model/model.safetensors"))
-    torch.testing.assert_close(exported, workspace.weights("calm"), rtol=0, atol=0)
+    torch.testing.assert_close(exported, workspace.weights("uninterrupted"), rtol=0, atol=0)
     names = [name.removeprefix("bucket/run/") for name in files.find("bucket/run")]
     assert {name.split("/")[1] for name in names if name.startswith("checkpoints")} == {"step-20", "step-24"}
     assert {"config.yaml", "train.log", "tensorboard", "run.json"} < {name.split("/")[0] for name in names}
@@ -116,26 +119,26 @@ def test_a_run_on_s3_is_killed_loses_its_disks_and_resumes(workspace, s3):
         ({"model__name": "s3://bucket/absent"}, {}, "s3://bucket/absent matches no file"),
     ],
 )
-def test_wrong_credentials_and_places_are_named(workspace, s3, setting, variable, words):
+def test_wrong_credentials_and_urls_are_named(workspace, s3, setting, variable, words):
     job = Job(workspace.folder, workspace.flags(**setting), variables=s3[1] | variable)
     assert job.statuses() == [2], job.output
     assert words in job.output
     assert "Traceback" not in job.output
 
 
-def test_any_url_can_be_the_output_and_a_damaged_checkpoint_there_is_passed_over(workspace, capsys):
+def test_any_url_can_be_the_output_and_a_damaged_checkpoint_there_is_skipped(workspace, capsys):
     settings = {"output": f"file://{workspace.folder}/run", "checkpoint__every": 2, "model__overrides": SHAPE}
-    workspace.train("calm", model__overrides=SHAPE)
+    workspace.train("uninterrupted", model__overrides=SHAPE)
     workspace.train(callbacks=[StopAfter(4)], **settings)
     next(workspace.folder.glob("run/checkpoints/step-4/*.safetensors")).write_bytes(b"")
     shutil.rmtree(workspace.folder / "cache")
     workspace.train(**settings)
     assert f"{settings['output']}/checkpoints/step-4 is damaged" in capsys.readouterr().out
-    assert workspace.series() == workspace.series("calm")
+    assert workspace.series() == workspace.series("uninterrupted")
     for start in (settings["output"], f"{settings['output']}/checkpoints/step-6"):
         shutil.rmtree(workspace.folder / "second", ignore_errors=True)
         workspace.train("second", model__name=start, tokenizer__name=None, optimizer__lr=0)
-        torch.testing.assert_close(workspace.weights("second"), workspace.weights("calm"), rtol=0, atol=0)
+        torch.testing.assert_close(workspace.weights("second"), workspace.weights("uninterrupted"), rtol=0, atol=0)
 
 
 def test_a_slow_upload_does_not_stall_the_steps(workspace, monkeypatch):
@@ -189,7 +192,7 @@ def test_a_run_that_was_taken_over_writes_no_shard(workspace):
 
 
 @pytest.mark.slow
-def test_ranks_that_reach_different_stores_are_told_so(workspace):
+def test_ranks_that_reach_different_stores_are_refused(workspace):
     job = Job(workspace.folder, lambda rank: workspace.flags(output=f"file://{workspace.folder}/out{rank}"), 2)
     assert job.statuses() == [2, 2], job.output
     assert "is not the folder that rank 0" in job.output
@@ -200,7 +203,7 @@ def test_a_url_that_holds_something_else_is_left_alone(workspace):
         workspace.train(output=f"file://{workspace.folder}")
 
 
-def test_a_download_that_breaks_off_goes_on_where_it_stopped(tmp_path, monkeypatch):
+def test_a_download_that_is_interrupted_resumes_where_it_stopped(tmp_path, monkeypatch):
     pytest.importorskip("aiohttp")
     content, starts = random.Random(0).randbytes(5000), []
 

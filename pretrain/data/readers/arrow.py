@@ -21,7 +21,7 @@ def read(reading: Reading) -> Iterator[Passage]:
         else:
             file.seek(-len(_END_OF_STREAM), os.SEEK_END)
             if file.read() != _END_OF_STREAM:
-                raise reading.error(f"byte {file.tell():,}", "cut short: the stream has no end mark")
+                raise reading.error(f"byte {file.tell():,}", "cut short: the stream has no end marker")
             file.seek(0)
             source = batches = ipc.open_stream(file)
         names = needed_columns(reading, source.schema)
@@ -33,7 +33,7 @@ def needed_columns(reading: Reading, schema: Any) -> list[str]:
     try:
         names = [name for name in choose_columns(like_a_record, reading.options) if name]
     except BadRecord as bad:
-        raise reading.error("its columns", str(bad), bad.remedy) from None
+        raise reading.error("its columns", str(bad), bad.remedy, bad.kind) from None
     return list(dict.fromkeys(names))
 
 

@@ -1,42 +1,43 @@
-"""What every reader gives and takes."""
+"""What all readers share: the file that is being read, the options, and the passages that they yield."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeVar
 
 from pretrain.config.experiment import DataConfig
-from pretrain.errors import PretrainError, UserError, brief
-from pretrain.storage.compression import decompressed
+from pretrain.errors import DataSettingNeeded, PretrainError, UserError, brief
+from pretrain.storage import compression
 from pretrain.storage.shipped import optional_library
 from pretrain.storage.text import decoded, open_bytes, printable
 
 PASSAGE_CHARACTERS = 1 << 16
 WORD_BREAK = "\x1f"
-"""Stands between the words of a text that was given as a list."""
+"""Separates the words of a text that was given as a list, and their tags."""
 MAX_RECORD_CHARACTERS = 1 << 31
 MAX_CLASSES = 100_000
-COPY_AGAIN = "Copy or download it again, or make it anew."
+_COPY_AGAIN = "Copy, download or generate it again."
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
 class Passage(NamedTuple):
-    """A stretch of a document. Documents come in passages so that none has to fit in memory."""
+    """A part of a document. Readers yield passages so that no document has to fit in memory."""
 
     text: str
     ends_document: bool
     target: str | None = None
-    """The document's translation, on its last passage."""
+    """The document's translation or second text, on its last passage."""
     label: str | None = None
-    """Tags have a word break between them."""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    format: str | None = None
     text_column: str | int | None = None
     layout: str = "auto"
     encoding: str | None = None
@@ -52,29 +53,40 @@ class ReadOptions:
 
     @classmethod
     def of(cls, config: DataConfig, needs_column: str | None = None, label_kind: str | None = None) -> "ReadOptions":
-        own = {field.name: getattr(config, field.name) for field in fields(cls) if hasattr(config, field.name)}
-        return cls(**own, needs_column=needs_column, label_kind=label_kind if needs_column else None)
+        settings = {field.name: getattr(config, field.name) for field in fields(cls) if hasattr(config, field.name)}
+        return cls(**settings, needs_column=needs_column, label_kind=label_kind if needs_column else None)
 
     @property
     def has_targets(self) -> bool:
         return self.needs_column is not None or self.target_column is not None
 
+    @property
+    def cache_key(self) -> dict[str, Any]:
+        """Existing caches depend on these keys. Add a new option only when it is set, as with `format`."""
+        key = {"text_column": self.text_column, "target_column": self.target_column, "words_column": self.words_column}
+        key |= {"label_column": self.label_column, "needs_column": self.needs_column, "label_kind": self.label_kind}
+        key |= {"layout": self.layout, "encoding": self.encoding, "quoting": self.quoting}
+        return key | {"skip_bad_records": self.skip_bad_records} | ({"format": self.format} if self.format else {})
+
 
 class BadRecord(Exception):
-    """One record is wrong, but the next can still be found."""
+    """One record is wrong, but the next can still be found. It is reported as an error of type `kind`."""
 
-    def __init__(self, problem: str, remedy: str = "Mend or remove it, or set data.skip_bad_records.") -> None:
+    def __init__(self, problem: str, remedy: str | None = None, kind: type[UserError] = UserError) -> None:
         super().__init__(problem)
-        self.remedy = remedy
+        self.remedy = remedy or "Fix or remove it, or set data.skip_bad_records."
+        self.kind = kind if remedy else DataSettingNeeded
 
 
 class Reading:
-    """One pass over a file, and what it finds on the way."""
+    """One pass over a file: opens it as bytes or text, names it in errors, and counts the skipped records."""
 
     def __init__(self, path: Path, options: ReadOptions, name: str | None = None) -> None:
         self.path, self.options, self.name = path, options, name or printable(str(path))
         self.details: list[str] = []
         """How the file was understood, for the summary."""
+        self.made_for: str | None = None
+        """The objective, for a format whose examples are laid out for one."""
         self.skipped = 0
         self.first_skipped: UserError | None = None
         self._raw: io.BufferedReader | None = None
@@ -85,6 +97,16 @@ class Reading:
             return 0
         return self.path.stat().st_size if self._raw.closed else self._raw.tell()
 
+    @cached_property
+    def magic(self) -> bytes:
+        with self.content() as content:
+            return content.read(16)
+
+    @cached_property
+    def head(self) -> str:
+        with self.text() as text:
+            return text.read(1 << 16)
+
     @contextmanager
     def stored_bytes(self) -> Iterator[io.BufferedReader]:
         with open_bytes(self.path) as self._raw:
@@ -93,33 +115,41 @@ class Reading:
     @contextmanager
     def content(self) -> Iterator[io.BufferedReader]:
         with self.stored_bytes() as raw:
-            yield decompressed(raw, self.name)
+            if self.path.suffix.lower() in compression.SUFFIXES and (size := len(raw.peek(16))) < 16:
+                raise self.error(f"by byte {size}", "cut short")  # perhaps within its magic bytes
+            yield compression.decompressed(raw, self.name)
 
     @contextmanager
     def text(self) -> Iterator[TextIO]:
         remedy = "Save it as UTF-8, or name its encoding in data.encoding."
-        with self.content() as content, decoded(content, self.name, self.options.encoding, remedy) as text:
-            yield text
+        with self.content() as content:
+            yield decoded(content, self.name, self.options.encoding, remedy, DataSettingNeeded)
+
+    def offsets(self) -> Iterator[tuple[int, io.BufferedReader]]:
+        """For a file of binary records: each record's offset, and the file, from which the caller reads it."""
+        with self.content() as file:
+            while file.peek(1):
+                yield file.tell(), file
 
     def lines(self, file: TextIO) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
             if len(line) > MAX_RECORD_CHARACTERS:
                 raise self.too_long(number)
-            yield line.removeprefix("\ufeff")  # files joined with `cat` keep each one's mark
+            yield line.removeprefix("\ufeff")  # files joined with `cat` keep their byte-order marks
 
     def each(self, unit: str, items: Iterable[tuple[int, Item]], convert: Callable[[Item], Value]) -> Iterator[Value]:
-        """Convert numbered records. A bad one stops the reading or, by choice, is counted."""
+        """Convert numbered records. A bad one is an error, or is counted if `skip_bad_records` is set."""
         for number, item in items:
             try:
                 yield convert(item)
             except BadRecord as bad:
-                error = self.error(f"{unit} {number:,}", str(bad), bad.remedy)
+                error = self.error(f"{unit} {number:,}", str(bad), bad.remedy, bad.kind)
                 if not self.options.skip_bad_records:
                     raise error from None
                 self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or error
 
-    def error(self, place: str, problem: str, remedy: str = COPY_AGAIN) -> UserError:
-        return UserError(f"{self.name}, {place}: {printable(problem)}.", remedy)
+    def error(self, at: str, problem: str, remedy: str = _COPY_AGAIN, kind: type[UserError] = UserError) -> UserError:
+        return kind(f"{self.name}, {at}: {printable(problem)}.", remedy)
 
     def too_long(self, line: int) -> UserError:
         problem = f"a record of more than {MAX_RECORD_CHARACTERS:,} characters"
@@ -127,15 +157,15 @@ class Reading:
 
     @contextmanager
     def by_library(self, kind: str) -> Iterator[io.BufferedReader]:
-        """The file, for a library that seeks in it. Whatever that raises is told as a fault of the file."""
+        """The file, for a library that seeks in it. Any error of that library is reported as damage."""
         with self.stored_bytes() as raw:
-            if decompressed(raw, self.name) is not raw:
+            if compression.decompressed(raw, self.name) is not raw:
                 raise UserError(f"{self.name} is {kind} inside a compressed file.", "Decompress it first.")
             try:
                 yield raw
             except PretrainError:
                 raise
-            except Exception as error:  # each library has errors of its own
+            except Exception as error:  # each library has different exception types
                 problem = f"cut short, corrupt or not {kind} ({brief(error)})"
                 raise self.error(f"near byte {self.bytes_read:,}", problem) from error
 
@@ -144,7 +174,7 @@ class Reading:
 
 
 def split_off(text: str) -> tuple[str, str]:
-    """A passage's worth of the text, and the rest. The cut is before a space, where no token crosses."""
+    """Split off one passage. The cut is before a space, so that it divides no token."""
     head = text[:PASSAGE_CHARACTERS]
     last_space = max(head.rfind(" "), head.rfind("\n"), head.rfind(WORD_BREAK), 0)
     cut = len(head[:last_space].rstrip()) or head.rfind("。") + 1 or len(head)

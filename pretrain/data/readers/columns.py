@@ -1,4 +1,4 @@
-"""Finding the text in records that have fields."""
+"""Finding the text, the second text and the label among the fields of a record."""
 
 import math
 import re
@@ -6,15 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pretrain.data.readers.base import (
-    PASSAGE_CHARACTERS,
-    WORD_BREAK,
-    BadRecord,
-    Passage,
-    Reading,
-    ReadOptions,
-    passages_of,
-)
+from pretrain.data.readers import base
+from pretrain.data.readers.base import WORD_BREAK, BadRecord, Passage, Reading, ReadOptions, passages_of
+from pretrain.errors import DataSettingNeeded
 
 LIKELY_NAMES = frozenset(
     """text texts content contents raw_content body document doc article passage paragraph sentence sentences
@@ -29,8 +23,8 @@ TARGET_NAMES = ("target", "tgt", "translation", "summary")
 SECOND_NAMES = ("text_b", "text_pair", "sentence2", "hypothesis")
 FIRST_NAMES = ("text", "source", "src", "text_a", "sentence1", "premise")
 _HALVES = (("sentence1", "sentence2"), ("premise", "hypothesis"), *(pair for pair in PAIR_NAMES if "1" in pair[0]))
-"""Names that promise a pair."""
-_WHOLE_WITH_POINT = re.compile(r"-?\d+\.0+")
+"""Names that only make sense as one half of a pair."""
+_INTEGER_WITH_POINT = re.compile(r"-?\d+\.0+")
 _NOT_TEXT = re.compile(r"(.*[_ ])?(id|idx|index|key|url|date|time|timestamp|label|lang|language|source|split)|")
 
 
@@ -38,7 +32,7 @@ def plain(name: object) -> str:
     return str(name).strip().casefold()
 
 
-def choose_column(record: Mapping[str, Any], wanted: str | int | None, key: str = "data.text_column") -> str:
+def _choose_column(record: Mapping[str, Any], wanted: str | int | None, key: str = "data.text_column") -> str:
     """The named field; else `text`; else the only one with a likely name; else the only one that holds words."""
     if str(wanted or "text") in record:
         return str(wanted or "text")
@@ -50,15 +44,15 @@ def choose_column(record: Mapping[str, Any], wanted: str | int | None, key: str 
         rivals = [n for n, v in record.items() if n in worded or v in ("", None) or (isinstance(v, list | dict) and v)]
         names = names or [name for name in (rivals if worded else ()) if not _NOT_TEXT.fullmatch(plain(name))]
     if len(names) > 1:
-        raise BadRecord(f"the text could be in any of {listed(names)}", f"Name one in {key}.")
+        raise BadRecord(f"the text could be in any of {listed(names)}", f"Name one in {key}.", DataSettingNeeded)
     if not names:
         missing = "no field of text" if wanted is None else f"no field {wanted!r}"
-        raise BadRecord(f"{missing} (it has {listed(record)})", f"Name the field in {key}.")
+        raise BadRecord(f"{missing} (it has {listed(record)})", f"Name the field in {key}.", DataSettingNeeded)
     return names[0]
 
 
 def listed(names: Iterable[str]) -> str:
-    """Messages end up in logs, and what stands in the place of a header may be the corpus's own text."""
+    """Names for a message. What was taken for a header may be corpus text, which must not reach a log."""
     names = list(names)
     if any(len(name) > 40 or len(name.split()) > 3 for name in names):
         return f"{len(names)}, not all of which look like names"
@@ -73,12 +67,10 @@ class Columns(NamedTuple):
 
 def choose_columns(record: Mapping[str, Any], options: ReadOptions) -> Columns:
     def other(wanted: str | int | None, likely: Sequence[str], key: str, is_needed: bool) -> str | None:
-        if wanted is not None:
-            return choose_column(record, wanted, key)
         found = next((name for guess in likely for name in record if plain(name) == guess), None)
-        if found is None and is_needed:
-            raise BadRecord(f"no field {likely[0]!r} (it has {listed(record)})", f"Name the field in {key}.")
-        return found
+        if wanted is None and (found or not is_needed):
+            return found
+        return _choose_column(record, likely[0] if wanted is None else wanted, key)
 
     need = options.needs_column
     if options.label_kind == "tags":
@@ -86,35 +78,34 @@ def choose_columns(record: Mapping[str, Any], options: ReadOptions) -> Columns:
         return Columns(str(other(options.text_column, WORDS_NAMES, "data.text_column", True)), None, tags)
     label = other(options.label_column, LABEL_NAMES, "data.label_column", True) if need == "label" else None
     if label and options.text_column is None and options.target_column is None:
-        spelt = {plain(name): name for name in record}
+        spellings = {plain(name): name for name in record}
         for one, two in PAIR_NAMES:
-            if one in spelt and two in spelt:
-                return Columns(spelt[one], spelt[two], label)
-        _refuse_half_a_pair(spelt)
+            if one in spellings and two in spellings:
+                return Columns(spellings[one], spellings[two], label)
+        _refuse_half_a_pair(spellings)
     seconds = {"target": TARGET_NAMES, "label": SECOND_NAMES}.get(need or "", ())
     target = other(options.target_column, seconds, "data.target_column", need == "target")
     if options.words_column:
-        return Columns(choose_column(record, options.words_column, "data.words_column"), target, label)
+        return Columns(_choose_column(record, options.words_column, "data.words_column"), target, label)
     rest = record if options.text_column else {name: record[name] for name in record if name not in (label, target)}
     first = next((name for guess in FIRST_NAMES for name in rest if plain(name) == guess), None) if target else None
-    return Columns(choose_column(rest, options.text_column or first), target, label)
+    return Columns(_choose_column(rest, options.text_column or first), target, label)
 
 
-def _refuse_half_a_pair(spelt: Mapping[str, str]) -> None:
-    if "text" in spelt or (spelt.keys() & FIRST_NAMES and spelt.keys() & SECOND_NAMES):
+def _refuse_half_a_pair(spellings: Mapping[str, str]) -> None:
+    if "text" in spellings or (spellings.keys() & FIRST_NAMES and spellings.keys() & SECOND_NAMES):
         return
     for found, missing in (order for pair in _HALVES for order in (pair, pair[::-1])):
-        if found in spelt:
-            raise BadRecord(
-                f"a field {spelt[found]!r}, but no field {missing!r} (it has {listed(spelt.values())})",
-                "Name the text in data.text_column and, for a pair, the second in data.target_column.",
-            )
+        if found in spellings:
+            problem = f"a field {spellings[found]!r}, but no field {missing!r} (it has {listed(spellings.values())})"
+            remedy = "Name the text in data.text_column and, for a pair, the second in data.target_column."
+            raise BadRecord(problem, remedy, DataSettingNeeded)
 
 
 def documents(
     reading: Reading, unit: str, items: Iterable[tuple[int, Any]], parse: Callable[[Any], Any] = lambda item: item
 ) -> Iterator[Passage]:
-    """The first record decides the fields, for the whole file."""
+    """One document per record. The first record decides which fields are read from all of them."""
     options, is_chosen = reading.options, False
 
     def texts(item: Any) -> tuple[str, str | None, str | None]:
@@ -122,10 +113,9 @@ def documents(
         record = parse(item)
         if not isinstance(record, dict):
             raise BadRecord("not a JSON object", 'Each record must look like {"text": "..."}.')
-        columns = (
-            choose_columns(record, options) if options.has_targets or options.words_column or not is_chosen else None
-        )
-        name, target, label = columns or Columns(choose_column(record, options.text_column))
+        if is_chosen and not (options.has_targets or options.words_column):  # the common case, made quick
+            return _text_in(record, _choose_column(record, options.text_column)), None, None
+        name, target, label = choose_columns(record, options)
         if label and options.label_kind == "tags":
             text, answer = tagged(_words_in(record, name), _tags_in(record, label))
         else:
@@ -148,7 +138,7 @@ def tagged(words: Sequence[str], tags: Sequence[str]) -> tuple[str, str]:
     if len(words) != len(tags):
         raise BadRecord(f"{len(words):,} words, but {len(tags):,} tags")
     text = WORD_BREAK.join(word.replace(WORD_BREAK, " ") for word in words)
-    if len(text) > PASSAGE_CHARACTERS:
+    if len(text) > base.PASSAGE_CHARACTERS:
         raise BadRecord(f"a sentence of {len(words):,} words", "Split it. In CoNLL, a blank line ends a sentence.")
     return text, WORD_BREAK.join(tags)
 
@@ -159,11 +149,11 @@ def _class_in(record: Mapping[str, Any], name: str) -> str:
         return str(label if isinstance(label, int) else int(label))
     if isinstance(label, list) or (isinstance(label, float) and math.isfinite(label)):
         remedy = "Numbers are for objective.name: regression, and a tag for each word is for tagging."
-        raise BadRecord(f"{name[:30]!r} is not a class: a name or a whole number", remedy)
+        raise BadRecord(f"{name[:30]!r} is not a class: a name or an integer", remedy)
     if not isinstance(label, str) or not label.strip():
-        raise BadRecord(f"{name[:30]!r} is not a class: a name or a whole number")
+        raise BadRecord(f"{name[:30]!r} is not a class: a name or an integer")
     text = _text_in(record, name).replace(WORD_BREAK, " ")
-    return text.partition(".")[0] if _WHOLE_WITH_POINT.fullmatch(text) else text
+    return text.partition(".")[0] if _INTEGER_WITH_POINT.fullmatch(text) else text
 
 
 def _as_written(record: Mapping[str, Any], name: str) -> str:

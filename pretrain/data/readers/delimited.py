@@ -8,17 +8,10 @@ from collections.abc import Iterator, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pretrain.data.readers import columns
 from pretrain.data.readers.base import MAX_RECORD_CHARACTERS, BadRecord, Passage, Reading, ReadOptions
-from pretrain.data.readers.columns import (
-    FIRST_NAMES,
-    LIKELY_NAMES,
-    PAIR_NAMES,
-    TARGET_NAMES,
-    WORDS_NAMES,
-    documents,
-    listed,
-    plain,
-)
+from pretrain.data.readers.columns import documents, listed, plain
+from pretrain.errors import DataSettingNeeded
 
 _DELIMITERS = "\t,;|"
 _NO_DELIMITER = "\x1f"
@@ -30,13 +23,21 @@ _HEADING = re.compile(rf"{_NAME.pattern}|[A-Z]\w*( [A-Z]\w*){{1,2}}")
 _FEW_WORDS = re.compile(r"([^\W\d][\w.():-]*( [\w.()-]+){0,3})?")
 _TITLE_LINES = 5
 _QUOTE_ROWS = 100_000
-_NAME_IT = "Name the column in data.text_column or, if the file has no header, give its number from 1."
+_TEXT_AFTER_QUOTE = "expected after"
+"""From the message of a `csv.Error`, which has no type or field for its cause."""
 
 
 class _Table(NamedTuple):
     delimiter: str
     names: list[str]
     header_lines: int
+
+
+def recognizes(reading: Reading) -> bool:
+    """UER's corpora are tables whatever they are called, and Excel saves "Unicode Text" as a table named .txt."""
+    options, cells = reading.options, reading.head.partition("\n")[0].split("\t")
+    has_header = len(cells) > 1 and options.text_column is not None and plain(options.text_column) in map(plain, cells)
+    return bool(options.needs_column or options.words_column or has_header)
 
 
 def read(reading: Reading) -> Iterator[Passage]:
@@ -79,29 +80,27 @@ def _numbered_rows(reading: Reading, table: _Table, is_quoted: bool) -> Iterator
         if isinstance(cells, csv.Error):
             remedy = 'The file may be cut short. Inside a quoted cell, write " as "". If quotes are text, set '
             remedy += "data.quoting: false."
-            raise reading.error(f"line {line:,}", f"a broken row ({cells})", remedy)
+            raise reading.error(f"line {line:,}", f"a broken row ({cells})", remedy, DataSettingNeeded)
         is_header_again = table.header_lines and len(cells) > 1 and cells == table.names
         if any(map(str.strip, cells)) and not is_header_again:
             yield line, cells
 
 
 def _has_bare_quotes(reading: Reading, table: _Table) -> bool:
-    """Spreadsheets quote the cells of a TSV, and scripts do not: there a cell may go on after a quotation."""
-    # If every line is a whole row, no cell spans lines, and a quotation that seems to is dialogue.
-    lines = [
-        len(cells)
-        for _, cells in itertools.islice(_rows(reading, table, False), _QUOTE_ROWS)
-        if isinstance(cells, list) and cells
-    ]
+    """Spreadsheets quote the cells of a TSV, and scripts do not: in theirs, a cell may continue after a quotation."""
+    # If every line is a complete row, no cell spans lines, and a quotation that seems to is dialogue.
+    unquoted = itertools.islice(_rows(reading, table, False), _QUOTE_ROWS)
+    lines = [len(cells) for _, cells in unquoted if isinstance(cells, list) and cells]
     if len(table.names) > 1 and set(lines) == {len(table.names)}:
         rows = itertools.islice(_rows(reading, table, True), _QUOTE_ROWS)
         last = table.header_lines + len(lines)
         if any("\n" in "".join(row) if isinstance(row, list) else line < last for line, row in rows):
             return True
-    return any(isinstance(row, csv.Error) and "expected after" in str(row) for _, row in _rows(reading, table, True))
+    return any(isinstance(row, csv.Error) and _TEXT_AFTER_QUOTE in str(row) for _, row in _rows(reading, table, True))
 
 
 def _find_table(reading: Reading) -> _Table:
+    """Try each of the first rows, split at each delimiter, as the header."""
     with reading.text() as file:
         head = file.read(_HEAD_CHARACTERS)
     wanted = reading.options.words_column or reading.options.text_column
@@ -113,26 +112,29 @@ def _find_table(reading: Reading) -> _Table:
     first = max((t for t in tables if t.header_lines == tables[0].header_lines), key=lambda t: len(t.names))
     if str(wanted).isdigit():
         first = tables[0] if len(tables[0].names) > 1 else first  # tabs, however many commas the text has
-        return _alone(_Table(first.delimiter, [str(number + 1) for number in range(len(first.names))], 0))
+        return _unsplit_if_single(_Table(first.delimiter, [str(n + 1) for n in range(len(first.names))], 0))
     known = _text_names(reading.options) if wanted is None else {plain(wanted)}
     headers = [t for t in tables if known & set(map(plain, t.names)) and _may_be_header(t, tables)]
-    if wanted is None and not _is_lone_text(tables[0]) and not any(_filled(t) > 1 for t in headers):
+    if wanted is None and not _is_only_text(tables[0]) and not any(_filled(t) > 1 for t in headers):
         headers = _headers_by_shape(tables) or headers
     if not headers:
         missing = "no header with a column of text" if wanted is None else f"no column {wanted!r}"
-        raise reading.error(f"line {first.header_lines}", f"{missing} (it has {listed(first.names)})", _NAME_IT)
+        problem = f"{missing} (it has {listed(first.names)})"
+        remedy = "Name the column in data.text_column or, if the file has no header, give its number from 1."
+        raise reading.error(f"line {first.header_lines}", problem, remedy, DataSettingNeeded)
     table = min(headers, key=lambda t: (sum(map(bool, t.names)) < 2, t.header_lines, -len(t.names)))
     if twice := [name for name in table.names if plain(name) in known and table.names.count(name) > 1]:
         raise reading.error(f"line {table.header_lines}", f"two columns are named {twice[0]!r}", "Rename one.")
     while not table.names[-1]:
         table.names.pop()
-    return _alone(table)
+    return _unsplit_if_single(table)
 
 
 def _text_names(options: ReadOptions) -> Set[str]:
     if options.label_kind == "tags":
-        return set(WORDS_NAMES)
-    return LIKELY_NAMES.union(FIRST_NAMES, *PAIR_NAMES) if options.needs_column == "label" else LIKELY_NAMES
+        return set(columns.WORDS_NAMES)
+    labelled = [columns.FIRST_NAMES, *columns.PAIR_NAMES] if options.needs_column == "label" else []
+    return columns.LIKELY_NAMES.union(*labelled)
 
 
 def _implied_names(first_row: _Table, options: ReadOptions) -> list[str] | None:
@@ -147,22 +149,22 @@ def _implied_names(first_row: _Table, options: ReadOptions) -> list[str] | None:
     is_named_class = len(cells) > 1 and " " not in cells[0] and not _HEADING.fullmatch(cells[1])
     if options.needs_column == "label" and len(cells) in (2, 3) and (cells[0].isdecimal() or is_named_class):
         return ["label", "text", "text_b"][: len(cells)]
-    if options.needs_column == "target" and len(cells) == 2 and plain(cells[1]) not in TARGET_NAMES:
+    if options.needs_column == "target" and len(cells) == 2 and plain(cells[1]) not in columns.TARGET_NAMES:
         # Two bare names, such as `en` and `de`, are a header.
         return None if all(_NAME.fullmatch(cell) for cell in cells) else ["text", "target"]
     return None
 
 
 def _may_be_header(table: _Table, tables: list[_Table]) -> bool:
-    """Not below a row of as many short names, under which it is data that happens to say "text"."""
+    """A row below another of as many short names is no header, but data that happens to say "text"."""
     above = (t for t in tables if t.delimiter == table.delimiter and t.header_lines < table.header_lines)
     rivals = (t.names for t in above if len(t.names) == len(table.names) and _filled(t) > 1)
-    if table.header_lines > tables[0].header_lines and _is_lone_text(tables[0]) and " " in "".join(table.names):
+    if table.header_lines > tables[0].header_lines and _is_only_text(tables[0]) and " " in "".join(table.names):
         return False
     return not any(all(_FEW_WORDS.fullmatch(name.strip()) for name in row) for row in rivals)
 
 
-def _is_lone_text(first_row: _Table) -> bool:
+def _is_only_text(first_row: _Table) -> bool:
     return list(map(plain, first_row.names)) == ["text"]
 
 
@@ -181,7 +183,7 @@ def _filled(table: _Table) -> int:
     return sum(bool(name.strip()) for name in table.names)
 
 
-def _alone(table: _Table) -> _Table:
+def _unsplit_if_single(table: _Table) -> _Table:
     """In a table of one column, commas are text."""
     return table._replace(delimiter=_NO_DELIMITER) if len(table.names) == 1 and table.delimiter == "\t" else table
 

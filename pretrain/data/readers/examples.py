@@ -1,4 +1,4 @@
-"""What the readers of ready-made examples give, and the checks that they share."""
+"""The records that the readers of preprocessed examples yield, and the checks that they have in common."""
 
 import array
 from collections.abc import Mapping
@@ -15,6 +15,10 @@ PADDED_FIELDS = "input_ids input_mask segment_ids masked_lm_positions masked_lm_
 NAME_THE_VOCABULARY = "Set tokenizer.name to the vocabulary that the file was made with."
 
 
+class NotIntegers(BadRecord):
+    """A field is not a flat list of integers."""
+
+
 class Record(NamedTuple):
     """An example without its padding."""
 
@@ -26,12 +30,12 @@ class Record(NamedTuple):
     label: int | None = None
     target: np.ndarray | None = None
     predictions: int | None = None
-    """If not the masked positions: the tokens that are predicted."""
+    """How many tokens are predicted, for an example that has no masked positions."""
 
 
 @dataclass(frozen=True)
 class Conventions:
-    """What example files do not say about themselves."""
+    """What an example file does not store: its vocabulary and its objective. Builds checked records from fields."""
 
     vocabulary: Vocabulary
     pieces: Mapping[str, int]
@@ -50,25 +54,22 @@ class Conventions:
     def record(
         self, ids: Any, positions: Any = None, labels: Any = None, second: int | None = None, label: Any = None
     ) -> Record:
-        ids = self._fitting(ids)
-        if label is not None and not 0 <= label < (MAX_CLASSES if self.objective.startswith("cls") else 2):
-            raise BadRecord(
-                "a class out of range"
-                if self.objective.startswith("cls")
-                else "a sentence label that is neither 0 nor 1"
-            )
+        ids = self._checked_ids(ids)
+        is_class = self.objective.startswith("cls")
+        if label is not None and not 0 <= label < (MAX_CLASSES if is_class else 2):
+            raise BadRecord("a class out of range" if is_class else "a sentence label that is neither 0 nor 1")
         second = second if second is not None and second < len(ids) else None
         label = None if label is None else int(label)
         if positions is None:
             return Record(ids, None, None, second, label)
-        positions, labels = integers(positions), self._fitting(labels)
+        positions, labels = integers(positions), self._checked_ids(labels)
         if len(positions) != len(labels) or not _are_below(positions, len(ids)):
             raise BadRecord("masked positions that do not fit the example")
         order = positions.argsort()
         return Record(ids, positions[order], labels[order], second, label)
 
     def pair(self, ids: Any, segments: Any, positions: Any, labels: Any, label: Any) -> Record:
-        second = _run_of(0, integers(segments), "segment_ids")
+        second = _count_leading(0, integers(segments), "segment_ids")
         if len(segments) != len(ids):
             raise BadRecord(f"{len(ids)} tokens, but {len(segments)} segment ids")
         if label is None:
@@ -80,20 +81,20 @@ class Conventions:
         if missing := [name for name in PADDED_FIELDS if name not in fields]:
             raise BadRecord(f"no {', '.join(missing)}", "Only BERT's pretraining examples are read from this format.")
         ids, mask, segments, positions, labels, label = (integers(fields[name]) for name in PADDED_FIELDS)
-        length = _run_of(1, mask, "input_mask")
+        length = _count_leading(1, mask, "input_mask")
         is_real = np.asarray(fields.get("masked_lm_weights", positions)) != 0
-        count = _run_of(1, is_real.astype(np.int64), "the predictions")
+        count = _count_leading(1, is_real.astype(np.int64), "the predictions")
         if len(mask) != len(ids) or len(is_real) != len(positions) or len(label) != 1:
             raise BadRecord("fields of unequal length")
         return self.pair(ids[:length], segments[:length], positions[:count], labels[:count], label[0])
 
     def with_target(self, ids: Any, target: Any) -> Record:
-        target = self._fitting(target, self.target_size)
+        target = self._checked_ids(target, self.target_size)
         if not len(target):
             raise BadRecord("an empty target")
         return self.record(ids)._replace(target=target, predictions=len(target) - 1)
 
-    def _fitting(self, values: Any, size: int | None = None) -> np.ndarray:
+    def _checked_ids(self, values: Any, size: int | None = None) -> np.ndarray:
         ids, size = integers(values), size or self.vocabulary.size
         if not _are_below(ids, size):
             worst = ids.min() if ids.min() < 0 else ids.max()
@@ -105,18 +106,18 @@ def integers(values: Any) -> np.ndarray:
     if isinstance(values, np.ndarray) and values.ndim == 1 and (values.dtype.kind in "biu" or not len(values)):
         return values.astype(np.int64, copy=False)
     try:
-        # Unlike NumPy, `array` takes flat whole numbers only: it neither rounds nor follows nested lists.
+        # Unlike NumPy, `array` takes flat integers only: it neither rounds nor follows nested lists.
         return np.frombuffer(array.array("q", iter(values)), np.int64)
     except (TypeError, OverflowError):
-        raise BadRecord("a field that is not a list of whole numbers") from None
+        raise NotIntegers("a field that is not a list of integers") from None
 
 
 def _are_below(values: np.ndarray, limit: int) -> bool:
     return not len(values) or values.view(np.uint64).max() < limit  # a negative number reads as a huge one
 
 
-def _run_of(first: int, flags: np.ndarray, name: str) -> int:
-    """How many flags are `first`. They must all stand before the others."""
+def _count_leading(first: int, flags: np.ndarray, name: str) -> int:
+    """How many flags are `first`. They must all come before the others."""
     count = int(np.count_nonzero(flags == first))
     if (flags[count:] != 1 - first).any():
         raise BadRecord(f"{name} should be {first}s and then {1 - first}s")

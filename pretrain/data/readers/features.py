@@ -1,4 +1,4 @@
-"""Records of named lists in protobuf, as TensorFlow and OneFlow frame them. Neither is needed."""
+"""Parsing the protobuf records of TensorFlow and OneFlow, which are maps of named lists, without either library."""
 
 from collections.abc import Callable, Mapping
 from typing import IO, Any
@@ -40,7 +40,7 @@ def feature_parser(lists: Mapping[int, str], is_wrapped: bool) -> Callable[[byte
         except message.DecodeError:
             raise BadRecord("a corrupt record") from None
         entries = (record.features if is_wrapped else record).entries
-        return {entry.key: list(held.value) for entry in entries for _, held in entry.value.ListFields()}
+        return {entry.key: list(values.value) for entry in entries for _, values in entry.value.ListFields()}
 
     return parse
 

@@ -1,4 +1,4 @@
-"""GluonNLP's `.npz` files: unpadded examples in pickled arrays, with the special tokens at ids of its own."""
+"""GluonNLP's `.npz` files: unpadded examples in pickled arrays, with other ids for the special tokens."""
 
 import zipfile
 from collections import Counter
@@ -17,7 +17,7 @@ from pretrain.storage.unpickling import PickledArray, RefusedPickle, load_plain
 MAX_MEMBER_BYTES = 1 << 33
 _MEMBERS = ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids", "next_sentence_labels")
 _CLS_AFTER_SWAPS = 2
-_ROWS_TO_JUDGE = 256
+_SAMPLE_ROWS = 256
 
 
 def read(reading: Reading, conventions: Conventions) -> Iterator[Record]:
@@ -32,14 +32,14 @@ def read(reading: Reading, conventions: Conventions) -> Iterator[Record]:
         return conventions.pair(integers(ids), integers(segments), integers(positions), labels, integers([label])[0])
 
     sample = []
-    for row in rows[:_ROWS_TO_JUDGE]:
-        with suppress(BadRecord):  # told below, with its place
+    for row in rows[:_SAMPLE_ROWS]:
+        with suppress(BadRecord):  # reported below, with its number
             sample.append(as_stored(row))
-    own_ids = _own_ids([record for record in sample if len(record.ids)], conventions)
-    if (own_ids != np.arange(len(own_ids))).any():
+    mapping = _id_mapping([record for record in sample if len(record.ids)], conventions)
+    if (mapping != np.arange(len(mapping))).any():
         reading.details.append("ids in GluonNLP's order")
     for record in reading.each("example", enumerate(rows, 1), as_stored):
-        yield record._replace(ids=own_ids[record.ids], masked_ids=own_ids[record.masked_ids])
+        yield record._replace(ids=mapping[record.ids], masked_ids=mapping[record.masked_ids])
 
 
 def _member(reading: Reading, archive: zipfile.ZipFile, name: str) -> Sequence[Any] | np.ndarray:
@@ -57,21 +57,21 @@ def _member(reading: Reading, archive: zipfile.ZipFile, name: str) -> Sequence[A
         except RefusedPickle as error:
             raise reading.error(f"{name}, byte {member.tell():,}", str(error)) from None
         member.read()  # the archive's checksum is compared at a member's end
-    # Rows that are all as long make one flat array of numbers.
+    # Rows of equal length are stored as one flat array.
     return values if len(shape) == 1 else integers(values).reshape(shape)
 
 
-def _own_ids(sample: list[Record], conventions: Conventions) -> np.ndarray:
-    """For each id in the file, the tokenizer's. The special tokens in the examples tell how the two relate."""
+def _id_mapping(sample: list[Record], conventions: Conventions) -> np.ndarray:
+    """Map the file's ids to the tokenizer's. The special tokens in the examples show how the two relate."""
     vocabulary, order = conventions.vocabulary, np.arange(conventions.vocabulary.size)
     if not sample:
         return order
     masked = Counter(token for record in sample for token in record.ids[record.masked_positions].tolist())
     seen = [sample[0].ids[0], sample[0].ids[-1], *(token for token, _ in masked.most_common(1))]
-    own = [vocabulary.cls_id, vocabulary.sep_id, vocabulary.mask_id or 0]
-    if sorted(seen) == sorted(own):  # appended to a SentencePiece model, in an order that varies
-        order[seen] = own
+    expected = [vocabulary.cls_id, vocabulary.sep_id, vocabulary.mask_id or 0]
+    if sorted(seen) == sorted(expected):  # appended to a SentencePiece model, in an order that varies
+        order[seen] = expected
     elif seen[0] == _CLS_AFTER_SWAPS != vocabulary.cls_id and conventions.unknown_id is not None:
-        for place, token in enumerate([conventions.unknown_id, vocabulary.pad_id, *own]):
-            order[order == token], order[place] = order[place], token
+        for index, token in enumerate([conventions.unknown_id, vocabulary.pad_id, *expected]):
+            order[order == token], order[index] = order[index], token
     return order

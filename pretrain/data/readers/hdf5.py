@@ -1,4 +1,4 @@
-"""NVIDIA's HDF5 shards: Google's fields, a row an example."""
+"""NVIDIA's HDF5 shards: Google's fields, one example per row."""
 
 import math
 from collections.abc import Iterator
@@ -22,15 +22,15 @@ def _rows(reading: Reading) -> Iterator[dict[str, Any]]:
         for name in PADDED_FIELDS:
             # Links and external storage would read other files of this machine.
             if not isinstance(file.get(name, getlink=True), h5py.HardLink):
-                raise reading.error(name, "the file has no such data set of its own", remedy)
+                raise reading.error(name, "the file has no such dataset, or only a link to one", remedy)
             if file[name].external or file[name].is_virtual or file[name].dtype.kind not in "biu":
-                raise reading.error(name, "not whole numbers within the file", remedy)
+                raise reading.error(name, "not integers stored within the file", remedy)
         sets = {name: file[name] for name in PADDED_FIELDS}
         check_expansion(reading.name, reading.path.stat().st_size, sum(one.nbytes for one in sets.values()))
         count = len(sets["input_ids"])
         row_bytes = sum(one.dtype.itemsize * math.prod(one.shape[1:]) for one in sets.values())
         if any(len(one) != count for one in sets.values()) or row_bytes > MAX_EXAMPLE_BYTES:
-            raise reading.error("its data sets", f"rows of unequal number, or of over {MAX_EXAMPLE_BYTES:,} bytes")
+            raise reading.error("its datasets", f"rows of unequal number, or of over {MAX_EXAMPLE_BYTES:,} bytes")
         step = max(1, _BLOCK_BYTES // row_bytes)
         for first in range(0, count, step):
             blocks = [one[first : first + step] for one in sets.values()]

@@ -1,19 +1,21 @@
 """JSON: an array of objects or strings, objects one after another, or one object that holds such an array."""
 
-import json
+import io
 import re
 from collections.abc import Container, Iterator
 from typing import Any, TextIO
 
+import json_stream
+from json_stream.base import StreamingJSONList
+
 from pretrain.data.readers import base
 from pretrain.data.readers.base import Passage, Reading
 from pretrain.data.readers.columns import LIKELY_NAMES, documents, plain
-from pretrain.data.readers.json_lines import explain
+from pretrain.errors import brief
 
-_BLOCK = 1 << 20
-_LONGEST_LITERAL = 32
-_NOT_SPACE = re.compile(r"[^ \t\n\r]")
-_DECODER = json.JSONDecoder()
+
+def recognizes(reading: Reading) -> bool:
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', reading.head))
 
 
 def read(reading: Reading) -> Iterator[Passage]:
@@ -22,25 +24,23 @@ def read(reading: Reading) -> Iterator[Passage]:
 
 
 def records(reading: Reading) -> Iterator[tuple[int, Any]]:
-    """Each record with its line. An array is read an item at a time, so it may be of any size."""
+    """Each record with its line. An array is read one item at a time, so it may be of any size."""
     with reading.text() as file:
-        window = _Window(reading, file)
-        while window.peek():
-            if not window.take("["):
-                line, value = window.line, window.value()
-                yield from ((line, record) for record in _unwrapped(value, reading))
-                continue
-            is_first = True
-            while not window.take("]"):
-                if not (is_first or window.take(",")):
-                    cause = "a comma is missing" if window.peek() else "the array does not end"
-                    raise reading.error(f"line {window.line:,}", f"not valid JSON ({cause})", "Mend the file.")
-                is_first = False
-                window.peek()
-                yield window.line, window.value()
+        source = _LineCounter(reading, file)
+        try:
+            for value in json_stream.load_many(source):
+                is_array = isinstance(value, StreamingJSONList)
+                for item in value if is_array else [value]:
+                    line, source.record_size = source.line, 0
+                    item = json_stream.to_standard_types(item)
+                    yield from ((line, record) for record in ([item] if is_array else _unwrapped(item, reading)))
+        except (OSError, ValueError) as error:
+            problem = f"not valid JSON ({brief(error)})"
+            raise source.failure or reading.error(f"line {source.line:,}", problem, "Fix the file.") from None
 
 
 def _unwrapped(value: Any, reading: Reading) -> list[Any]:
+    """The records of a top-level value: the value itself, or its only list of objects."""
     text_names = LIKELY_NAMES if reading.options.text_column is None else {plain(reading.options.text_column)}
 
     def has_text(record: dict[str, Any], names: Container[str]) -> bool:
@@ -56,51 +56,22 @@ def _unwrapped(value: Any, reading: Reading) -> list[Any]:
     return arrays[0] if is_note or not has_text(value, text_names) else [value]
 
 
-class _Window:
-    """The part of a file that `json` is decoding."""
+class _LineCounter(io.TextIOBase):
+    """Feeds the parser at most a line at a time, so that records and errors have a line number."""
 
     def __init__(self, reading: Reading, file: TextIO) -> None:
-        self._reading, self._file = reading, file
-        self._text, self._at = "", 0
-        self.line = 1
+        self._reading, self._file, self._at_line_start = reading, file, True
+        self.line = self.record_size = 0
+        self.failure: BaseException | None = None
 
-    def peek(self) -> str:
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._move_to(len(self._text))
-            if not self._grow():
-                return ""
-        self._move_to(found.start())
-        return found[0]
-
-    def take(self, mark: str) -> bool:
-        is_next = self.peek() == mark
-        self._at += is_next
-        return is_next
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except (ValueError, RecursionError) as error:
-                line = self.line
-                if isinstance(error, json.JSONDecodeError):
-                    line += self._text.count("\n", self._at, error.pos)
-                    may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_LITERAL
-                    if may_go_on and self._grow():
-                        continue
-                    error.colno = error.colno if line > self.line else error.pos - self._at + 1
-                raise self._reading.error(f"line {line:,}", explain(error), "Mend the file.") from None
-            self._move_to(end)
-            return value
-
-    def _move_to(self, position: int) -> None:
-        self.line += self._text.count("\n", self._at, position)
-        self._at = position
-
-    def _grow(self) -> bool:
-        held = len(self._text) - self._at
-        if held >= base.MAX_RECORD_CHARACTERS:
-            raise self._reading.too_long(self.line)
-        if more := self._file.read(max(_BLOCK, held)):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+    def read(self, size: Any = -1) -> str:
+        try:
+            if text := self._file.readline(size):
+                self.line, self._at_line_start = self.line + self._at_line_start, text.endswith("\n")
+                self.record_size += len(text)
+            if self.record_size > base.MAX_RECORD_CHARACTERS:
+                raise self._reading.too_long(self.line)
+            return text
+        except BaseException as error:  # the parser turns it into an OSError, even Ctrl-C
+            self.failure = error
+            raise

@@ -1,11 +1,17 @@
-"""JSON Lines: an object a line, each a document."""
+"""JSON Lines: one object per line, and each is a document."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from pretrain.data.readers.base import BadRecord, Passage, Reading
 from pretrain.data.readers.columns import documents
+
+
+def recognizes(reading: Reading) -> bool:
+    """The first line is a complete object, and the next starts another."""
+    return bool(re.match(r'\s*\{ *".*\}[^\S\n]*\n\s*\{', reading.head))
 
 
 def read(reading: Reading) -> Iterator[Passage]:
@@ -20,12 +26,7 @@ def numbered_lines(reading: Reading) -> Iterator[tuple[int, str]]:
 def parse(line: str) -> Any:
     try:
         return json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise BadRecord(explain(error)) from None
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')}, column {error.colno})"
-    cause = "nested too deeply" if isinstance(error, RecursionError) else "a number with too many digits"
-    return f"not valid JSON ({cause})"
+    except json.JSONDecodeError as error:
+        raise BadRecord(f"not valid JSON ({error.msg.removesuffix(' at')}, column {error.colno})") from None
+    except (ValueError, RecursionError):
+        raise BadRecord("not valid JSON (nested too deeply, or a number with too many digits)") from None

@@ -6,10 +6,8 @@ from pretrain.data.readers.base import Reading
 from pretrain.data.readers.examples import Conventions, Record
 from pretrain.data.readers.features import feature_parser, read_exactly
 
-
-def recognises(head: bytes) -> bool:
-    """A small length, and then the tag of the first entry."""
-    return head[4:9] == b"\0\0\0\0\n"
+MAGIC = rb"(?s).{4}\0{4}\n"
+"""A small length, and then the protobuf tag of the first entry."""
 
 
 def read(reading: Reading, conventions: Conventions) -> Iterator[Record]:
@@ -18,8 +16,6 @@ def read(reading: Reading, conventions: Conventions) -> Iterator[Record]:
 
 
 def _frames(reading: Reading) -> Iterator[tuple[int, bytes]]:
-    with reading.content() as file:
-        while file.peek(1):
-            offset = file.tell()
-            length = int.from_bytes(read_exactly(reading, file, 8, offset), "little")
-            yield offset, read_exactly(reading, file, length, offset)
+    for offset, file in reading.offsets():
+        length = int.from_bytes(read_exactly(reading, file, 8, offset), "little")
+        yield offset, read_exactly(reading, file, length, offset)

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from pretrain.data.readers.base import PASSAGE_CHARACTERS, Passage, Reading, split_off
+from pretrain.errors import DataSettingNeeded
 
-_IN_WORDS = {"blocks": "blank lines between documents", "lines": "a document a line", "file": "a file a document"}
+_DESCRIPTIONS = {"blocks": "blank lines between documents", "lines": "a document a line", "file": "a file a document"}
 
 
 def read(reading: Reading) -> Iterator[Passage]:
     if reading.options.target_column is not None:
-        raise reading.error("line 1", "plain text has no columns", "Unset data.target_column, or name the file .tsv.")
-    layout = reading.options.layout if reading.options.layout != "auto" else find_layout(reading)
-    reading.details.append(_IN_WORDS[layout])
+        remedy = "Unset data.target_column, or set data.format: csv."
+        raise reading.error("line 1", "plain text has no columns", remedy, DataSettingNeeded)
+    layout = reading.options.layout if reading.options.layout != "auto" else _find_layout(reading)
+    reading.details.append(_DESCRIPTIONS[layout])
     pending = separator = ""
     with reading.text() as file:
         for text, ends_line in _line_parts(reading, file):
@@ -32,7 +34,7 @@ def read(reading: Reading) -> Iterator[Passage]:
         yield Passage(pending.rstrip(), True)
 
 
-def find_layout(reading: Reading) -> str:
+def _find_layout(reading: Reading) -> str:
     seen_text = seen_gap = in_line = False
     with reading.text() as file:
         for text, ends_line in _line_parts(reading, file):
@@ -49,13 +51,10 @@ def _line_parts(reading: Reading, file: TextIO) -> Iterator[tuple[str, bool]]:
     line, at_start = 1, True
     while part := file.readline(PASSAGE_CHARACTERS):
         if "\0" in part:
-            raise reading.error(
-                f"line {line:,}",
-                "a zero byte, so this is not text",
-                "If it is UTF-16 without a byte-order mark, set data.encoding.",
-            )
+            remedy = "If it is UTF-16 without a byte-order mark, set data.encoding."
+            raise reading.error(f"line {line:,}", "a zero byte, so this is not text", remedy, DataSettingNeeded)
         ends_line = part.endswith("\n")
-        text = part.removesuffix("\n").removeprefix("\ufeff")  # files joined with `cat` keep each one's mark
+        text = part.removesuffix("\n").removeprefix("\ufeff")  # files joined with `cat` keep their byte-order marks
         text = text.lstrip() if at_start else text
         yield text, ends_line
         at_start = ends_line or (at_start and not text)

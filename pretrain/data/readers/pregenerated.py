@@ -1,5 +1,6 @@
-"""`epoch_N.json` of pytorch-pretrained-BERT: a masked pair a line, in word pieces."""
+"""`epoch_N.json` of pytorch-pretrained-BERT: one masked sentence pair per line, in word pieces."""
 
+import re
 from collections.abc import Iterator
 
 from pretrain.data.readers import json_lines
@@ -7,6 +8,10 @@ from pretrain.data.readers.base import BadRecord, Reading
 from pretrain.data.readers.examples import Conventions, Record
 
 _FIELDS = ("tokens", "segment_ids", "masked_lm_positions", "masked_lm_labels", "is_random_next")
+
+
+def recognizes(reading: Reading) -> bool:
+    return bool(re.match(r'\s*(?=\{).*?[{,] *"masked_lm_labels" *:', reading.head))
 
 
 def read(reading: Reading, conventions: Conventions) -> Iterator[Record]:

@@ -9,7 +9,7 @@ from pretrain.data.readers.examples import Conventions, Record
 from pretrain.data.readers.features import feature_parser, read_exactly
 
 
-def recognises(head: bytes) -> bool:
+def is_header(head: bytes) -> bool:
     return head[8:12] == _checksum(head[:8])
 
 
@@ -25,12 +25,10 @@ def read(reading: Reading, conventions: Conventions) -> Iterator[Record]:
 
 
 def _frames(reading: Reading) -> Iterator[tuple[int, bytes]]:
-    with reading.content() as file:
-        while file.peek(1):
-            offset = file.tell()
-            if not recognises(header := read_exactly(reading, file, 12, offset)):
-                raise reading.error(f"byte {offset:,}", "the record's length fails its checksum")
-            yield offset, read_exactly(reading, file, int.from_bytes(header[:8], "little") + 4, offset)
+    for offset, file in reading.offsets():
+        if not is_header(header := read_exactly(reading, file, 12, offset)):
+            raise reading.error(f"byte {offset:,}", "the record's length fails its checksum")
+        yield offset, read_exactly(reading, file, int.from_bytes(header[:8], "little") + 4, offset)
 
 
 def _checksum(content: bytes) -> bytes:

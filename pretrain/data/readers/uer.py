@@ -1,4 +1,4 @@
-"""UER's `dataset.pt`: a pickle an example. Nothing in it tells its kind, so that comes from the objective."""
+"""UER's `dataset.pt`: one pickle per example. The file does not say how they are laid out, so the objective does."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pretrain.data.readers.base import BadRecord, Reading
-from pretrain.data.readers.examples import MAX_EXAMPLE_BYTES, Conventions, Record, integers
+from pretrain.data.readers.examples import MAX_EXAMPLE_BYTES, Conventions, NotIntegers, Record, integers
 from pretrain.storage.unpickling import RefusedPickle, load_plain
 
 
@@ -14,14 +14,12 @@ def read(reading: Reading, conventions: Conventions) -> Iterator[Record]:
     objective = conventions.objective
     if objective not in _KINDS:
         raise reading.error("byte 0", f"{objective} reads no UER files", f"Those of {', '.join(_KINDS)} are read.")
-    reading.details.append(f"made for {objective}")
+    reading.made_for = objective
 
     def convert(fields: Any) -> Record:
         try:
             return _KINDS[objective](fields, conventions)
-        except (TypeError, ValueError, BadRecord) as error:
-            if isinstance(error, BadRecord) and "whole numbers" not in str(error):
-                raise
+        except (TypeError, ValueError, NotIntegers):
             remedy = "Set objective.name to the --data_processor (or --target) that the file was made with."
             raise BadRecord(f"not an example of UER's {objective}", remedy) from None
 
@@ -37,8 +35,7 @@ def _bert(fields: Any, conventions: Conventions) -> Record:
     ids, *masks, label, (end_a, end_b) = fields
     if not isinstance(label, int) or not isinstance(end_a, int) or not 0 < end_a <= end_b:
         raise ValueError
-    positions, labels = _masks(masks)
-    return conventions.record(_unpadded(ids, end_b), positions, labels, end_a, label)
+    return conventions.record(_unpadded(ids, end_b), *_masks(masks), end_a, label)
 
 
 def _lm(fields: Any, conventions: Conventions) -> Record:
@@ -57,7 +54,7 @@ def _prefixlm(fields: Any, conventions: Conventions) -> Record:
     sequence, targets, (end_a, end_b) = fields
     if not isinstance(targets, list) or not 0 < end_a <= end_b:
         raise ValueError
-    # A record that was cut still has the target of its last position, so the ids alone do not give them all.
+    # A truncated record still has the target of its last position, so the ids alone do not give them all.
     record = conventions.with_target(_unpadded(sequence, end_b), targets[:end_b])
     return record._replace(second_segment=end_a, predictions=int(np.count_nonzero(integers(targets[:end_b]))))
 
@@ -73,8 +70,7 @@ def _cls(fields: Any, conventions: Conventions) -> Record:
         raise ValueError
     # The current layout has the segments' lengths; the old one a 1 or a 2 for each token.
     lengths = sizes if isinstance(sequence, tuple) else [list(sizes).count(1), list(sizes).count(2)]
-    positions, labels = _masks(masks)
-    return conventions.record(_unpadded(sequence, sum(lengths)), positions, labels, lengths[0] if lengths else 0, label)
+    return conventions.record(_unpadded(sequence, sum(lengths)), *_masks(masks), lengths[0] if lengths else 0, label)
 
 
 _KINDS: dict[str, Callable[[Any, Conventions], Record]] = {
@@ -89,7 +85,7 @@ _KINDS: dict[str, Callable[[Any, Conventions], Record]] = {
 
 
 def _trimmed(sequence: Any, conventions: Conventions) -> np.ndarray:
-    """For ids that were not masked, and so hold no padding id but their padding."""
+    """Strip the padding from unmasked ids, in which the padding id occurs nowhere else."""
     if isinstance(sequence, tuple):
         ids, _ = sequence
         return integers(ids)
@@ -106,7 +102,7 @@ def _unpadded(sequence: Any, length: int) -> np.ndarray:
 
 
 def _masks(fields: list[Any]) -> tuple[Any, Any]:
-    """A file for dynamic masking lacks the field."""
+    """The masked positions and their labels. A file for dynamic masking has neither."""
     if not fields:
         return None, None
     (pairs,) = fields
@@ -114,10 +110,8 @@ def _masks(fields: list[Any]) -> tuple[Any, Any]:
 
 
 def _pickles(reading: Reading) -> Iterator[tuple[int, Any]]:
-    with reading.content() as file:
-        while file.peek(1):
-            offset = file.tell()
-            try:
-                yield offset, load_plain(file, MAX_EXAMPLE_BYTES)
-            except RefusedPickle as error:
-                raise reading.error(f"byte {offset:,}", str(error)) from None
+    for offset, file in reading.offsets():
+        try:
+            yield offset, load_plain(file, MAX_EXAMPLE_BYTES)
+        except RefusedPickle as error:
+            raise reading.error(f"byte {offset:,}", str(error)) from None

@@ -1,11 +1,18 @@
-"""Med-UniC's arrays of `{"tokens": [word pieces]}`: documents that are tokenized, but neither masked nor wrapped."""
+"""Med-UniC's arrays of `{"tokens": [word pieces]}`: tokenized documents without masks or special tokens."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from pretrain.data.readers import json_document
 from pretrain.data.readers.base import Reading
 from pretrain.data.readers.examples import Conventions, Record
+
+
+def recognizes(reading: Reading) -> bool:
+    """For tagging, a list of `tokens` holds words instead."""
+    opening = r'\s*\[\s*\{(?![^}]*"text"\s*:)\s*"tokens"\s*:\s*\['
+    return reading.options.label_kind != "tags" and bool(re.match(opening, reading.head))
 
 
 def read(reading: Reading, conventions: Conventions) -> Iterator[Record]:

@@ -1,4 +1,4 @@
-"""Shards seen as one run of documents, with tokens numbered from the first."""
+"""Several shards as one sequence of documents, whose tokens are numbered throughout."""
 
 import itertools
 from bisect import bisect_right
@@ -19,7 +19,7 @@ _SCAN_DOCUMENTS = 1 << 20
 
 @dataclass(frozen=True)
 class _Part:
-    """A shard's tokens from `begin` to `end`, which lie in its documents from `first` to `stop`."""
+    """A shard's tokens from `begin` to `end`, which belong to its documents from `first` to `stop`."""
 
     shard: Shard
     first: int
@@ -34,6 +34,7 @@ class Corpus:
         self._parts = [part for part in parts if part.begin < part.end]
         self._first_document = [0, *itertools.accumulate(part.stop - part.first for part in self._parts)]
         self._first_token = [0, *itertools.accumulate(part.end - part.begin for part in self._parts)]
+        self.num_documents, self.num_tokens = self._first_document[-1], self._first_token[-1]
 
     @classmethod
     def of(cls, shards: Sequence[Shard]) -> "Corpus":
@@ -52,12 +53,12 @@ class Corpus:
 
     @property
     def is_ready_made(self) -> bool:
-        """Whether each document is a whole example, special tokens included."""
+        """Whether each document is a preprocessed example, special tokens included."""
         return any(SECOND_SEGMENT in shard.layout for shard in self.shards)
 
     @property
-    def has_whole_records(self) -> bool:
-        """Whether a document has a label or a target, and so cannot be cut."""
+    def is_indivisible(self) -> bool:
+        """Whether a document has a label or a target, and so cannot be split."""
         return self.is_ready_made or any(TARGET in shard.layout for shard in self.shards)
 
     @cached_property
@@ -74,27 +75,18 @@ class Corpus:
 
     @property
     def longest(self) -> int:
-        """No document is longer."""
+        """An upper bound on a document's length."""
         return max((shard.notes.longest for shard in self.shards), default=0)
 
     @property
-    def num_documents(self) -> int:
-        return self._first_document[-1]
-
-    @property
-    def num_tokens(self) -> int:
-        return self._first_token[-1]
-
-    @property
     def sentence_count(self) -> int:
-        """Sentences in the shards beneath. The fingerprint ignores them, so this tells two splittings apart."""
+        """The sentences in its shards. The fingerprint ignores them, so this distinguishes two sentence splittings."""
         return sum(shard.layout[SENTENCE_ENDS]["count"] for shard in self.shards if SENTENCE_ENDS in shard.layout)
 
     def locate(self, index: int) -> tuple[Shard, int]:
         """A document's shard, and its record there."""
         number = bisect_right(self._first_document, index) - 1
-        part = self._parts[number]
-        return part.shard, part.first + index - self._first_document[number]
+        return self._parts[number].shard, self._parts[number].first + index - self._first_document[number]
 
     def document(self, index: int) -> Span:
         number = bisect_right(self._first_document, index) - 1
@@ -110,7 +102,7 @@ class Corpus:
         return self._first_document[number] + local - part.first
 
     def tokens(self, begin: int, end: int) -> np.ndarray:
-        """The tokens of a span that lies within one document."""
+        """The tokens of a span within one document."""
         number = bisect_right(self._first_token, begin) - 1
         shift = self._shift(number)
         return self._parts[number].shard.values()[begin - shift : end - shift]
@@ -119,7 +111,7 @@ class Corpus:
         return np.isin(np.arange(begin, end), [begin, *self.sentence_breaks(begin, end, WORD_ENDS)])
 
     def sentence_breaks(self, begin: int, end: int, column: str = SENTENCE_ENDS) -> list[int]:
-        """Where a sentence ends strictly inside a span that lies within one document."""
+        """Where a sentence ends strictly inside a span within one document."""
         number = bisect_right(self._first_token, begin) - 1
         ends, shift = self._parts[number].shard.values(column), self._shift(number)
         return (ends[ends.count_below(begin + 1 - shift) : ends.count_below(end - shift)] + shift).tolist()

@@ -1,4 +1,4 @@
-"""From a file's ready-made records to its shard."""
+"""Writing a file's preprocessed examples, or its tokenized documents, to a shard."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -6,16 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from pretrain.data.readers.examples import NAME_THE_VOCABULARY, Conventions, Record
-from pretrain.data.store.shard import (
-    LABEL,
-    MASKED_IDS,
-    MASKED_POSITIONS,
-    SECOND_SEGMENT,
-    SENTENCE_ENDS,
-    TARGET,
-    TOKENS,
-    ShardWriter,
-)
+from pretrain.data.store import shard
+from pretrain.data.store.shard import ShardWriter
 from pretrain.errors import UserError
 
 _BLOCK = 1024
@@ -23,35 +15,36 @@ _BLOCK = 1024
 
 def record_columns(id_type: type, is_wrapped: bool) -> dict[str, type]:
     if not is_wrapped:
-        return {TOKENS: id_type, SENTENCE_ENDS: np.int64}
-    return {TOKENS: id_type, MASKED_IDS: id_type} | dict.fromkeys(
-        [MASKED_POSITIONS, SECOND_SEGMENT, LABEL, TARGET], np.int32
-    )
+        return {shard.TOKENS: id_type, shard.SENTENCE_ENDS: np.int64}
+    others = [shard.MASKED_POSITIONS, shard.SECOND_SEGMENT, shard.LABEL, shard.TARGET]
+    return {shard.TOKENS: id_type, shard.MASKED_IDS: id_type} | dict.fromkeys(others, np.int32)
 
 
 def write_records(
     records: Iterator[Record], writer: ShardWriter, conventions: Conventions, name: str, report: Callable[[], None]
 ) -> None:
-    notes, predictions = writer.notes, 0
+    stats, predictions = writer.notes, 0
     while read := list(itertools.islice(records, _BLOCK)):
         report()
         block = [record for record in read if len(record.ids)]
-        notes.dropped += len(read) - len(block)
-        notes.unknown += sum(_unknown(record, conventions.unknown_id) for record in block)
-        if SENTENCE_ENDS in writer.columns:
+        stats.dropped += len(read) - len(block)
+        stats.unknown += sum(_unknown(record, conventions.unknown_id) for record in block)
+        if shard.SENTENCE_ENDS in writer.columns:
             ends = writer.num_tokens + np.cumsum([len(record.ids) for record in block])
-            writer.extend(SENTENCE_ENDS, ends, np.arange(len(block)) + 1)
+            writer.extend(shard.SENTENCE_ENDS, ends, np.arange(len(block)) + 1)
         elif block:
             if not writer.num_tokens and conventions.objective != "bilm":  # which has no special tokens
                 _check_start(block, conventions, name)
-            writer.add(MASKED_POSITIONS, [() if r.masked_positions is None else r.masked_positions for r in block])
-            writer.add(MASKED_IDS, [() if r.masked_ids is None else r.masked_ids for r in block])
-            writer.add(SECOND_SEGMENT, [() if r.second_segment is None else [r.second_segment] for r in block])
-            writer.add(LABEL, [() if r.label is None else [r.label] for r in block])
-            writer.add(TARGET, [() if r.target is None else r.target for r in block])
+            writer.add(
+                shard.MASKED_POSITIONS, [() if r.masked_positions is None else r.masked_positions for r in block]
+            )
+            writer.add(shard.MASKED_IDS, [() if r.masked_ids is None else r.masked_ids for r in block])
+            writer.add(shard.SECOND_SEGMENT, [() if r.second_segment is None else [r.second_segment] for r in block])
+            writer.add(shard.LABEL, [() if r.label is None else [r.label] for r in block])
+            writer.add(shard.TARGET, [() if r.target is None else r.target for r in block])
             predictions += sum(r.predictions or 0 if r.masked_ids is None else len(r.masked_ids) for r in block)
-        writer.add(TOKENS, [record.ids for record in block])
-    notes.predictions = predictions
+        writer.add(shard.TOKENS, [record.ids for record in block])
+    stats.predictions = predictions
 
 
 def _unknown(record: Record, unknown_id: int | None) -> int:

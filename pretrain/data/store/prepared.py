@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -19,7 +20,7 @@ FORMAT = 1
 TARGET_TOKENIZER = "target_tokenizer"
 
 Epochs = Sequence[Sequence[Shard]]
-"""The shards of each epoch, which repeat. Most sources have one epoch."""
+"""The shards of each epoch. Training cycles through them, and most sources have only one."""
 
 
 def write_store(
@@ -38,7 +39,7 @@ def write_store(
         for name, path in {f"{shard.path.stem}.shard": shard.path for shards in epochs for shard in shards}.items():
             try:
                 os.link(path.resolve(), draft / name)
-            except OSError:  # not every file system has links
+            except OSError:  # not every file system has hard links
                 shutil.copyfile(path, draft / name)
         manifest = {
             "format": FORMAT,
@@ -54,16 +55,14 @@ def write_store(
 
 def open_store(folder: Path, vocabulary: Vocabulary) -> Epochs:
     try:
-        manifest = json.loads(read_text(folder / MANIFEST))
-        refuse_newer(folder, manifest["format"], FORMAT)
+        manifest = _migrated(json.loads(read_text(folder / MANIFEST)), folder)
         paths = [[folder / Path(name).name for name in names] for names in manifest["epochs"]]
         if not paths or not all(paths):
             raise ValueError
-        is_ours, footers = manifest["vocabulary"] == vocabulary.fingerprint, manifest["footers"]
-        is_ours &= manifest.get("keeps_case", vocabulary.keeps_case) == vocabulary.keeps_case
+        fingerprint, keeps_case, footers = manifest["vocabulary"], manifest["keeps_case"], manifest["footers"]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise UserError(f"{folder / MANIFEST} is cut short or corrupt.", "Copy the store again.") from None
-    if not is_ours:
+    if fingerprint != vocabulary.fingerprint or keeps_case not in (None, vocabulary.keeps_case):
         raise UserError(
             f"{folder} was prepared with another tokenizer than this run's.",
             f"Set tokenizer.name to {folder / 'tokenizer'}, or prepare the text again.",
@@ -72,6 +71,12 @@ def open_store(folder: Path, vocabulary: Vocabulary) -> Epochs:
     if _footers(epochs) != footers:
         raise UserError(f"{folder}: the shards are not those that {MANIFEST} lists.", "Copy the store again.")
     return epochs
+
+
+def _migrated(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A stored manifest of any known format, with all the keys of the current one."""
+    refuse_newer(folder, manifest["format"], FORMAT)
+    return {"keeps_case": None} | manifest
 
 
 def _footers(epochs: Epochs) -> str:

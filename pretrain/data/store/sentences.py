@@ -3,7 +3,7 @@
 import re
 
 _CLOSERS = "\"'”’)\\]」』）"
-# Opening with one set of characters lets `re` skip to the next of them, which is many times quicker.
+# Starting with one character class lets `re` skip ahead to its next match, which is many times faster.
 _BOUNDARY = re.compile(
     r"[.!?。！？\n](?:"
     r"(?<=[.!?])(?<!\b[A-Z].)(?<!\b(?:Mr|Ms|Dr|St|vs).)(?<!\bMrs.)(?<!\b[ei]\.[ge].)"
@@ -14,7 +14,7 @@ _BOUNDARY = re.compile(
 
 
 def split_sentences(text: str) -> list[str]:
-    """A line break always ends a sentence. Spaces go with the next one, so the parts join to the text."""
+    """A line break always ends a sentence. Spaces go with the next one, so that joining them gives the text."""
     sentences, start = [], 0
     for match in _BOUNDARY.finditer(text):
         if sentence := text[start : match.end()].rstrip():

@@ -1,6 +1,6 @@
-"""The token store. A shard is one file of records, each with a run of values in every named column.
+"""The shard format. A shard is one file of records, each with a run of values in every named column.
 
-Layout: the arrays, each aligned to 64 bytes; a JSON footer that locates them; the footer's length; a magic word.
+Layout: the arrays, each aligned to 64 bytes; a JSON footer that locates them; the footer's length; magic bytes.
 """
 
 import functools
@@ -12,7 +12,7 @@ import struct
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -31,20 +31,24 @@ TARGET = "target"
 """The tokens of a record's translation."""
 MASKED_POSITIONS = "masked_positions"
 MASKED_IDS = "masked_ids"
-"""The tokens that stood at the masked positions of a ready-made example."""
+"""The original tokens at the masked positions of a preprocessed example."""
 SECOND_SEGMENT = "second_segment"
-"""Where segment 1 starts. Like the label, one value a record, or none."""
+"""Where segment 1 starts. Like the label, one value per record, or none."""
 LABEL = "label"
 LABEL_NAME = "label_name"
 """A table's label, as UTF-8."""
 WORD_ENDS = "word_ends"
-"""Like the sentence ends, for a corpus that gives its words."""
+"""Like the sentence ends, for a corpus that comes split into words."""
 
 _MAGIC = b"PRETRAIN"
 _TRAILER = struct.Struct("<Q8s")
 _ALIGNMENT = 64
 _MODULUS = 2**127 - 1
 _BASE = 0x5851F42D4C957F2D14057B7EF767814F
+_MADE_FOR = ", made for "
+"""Part of format 1, which stores the objective of a shard's examples after this, at the end of the note "found"."""
+_STATS_FIELDS = {key: key for key in "found predictions unknown dropped skipped first_skipped longest lengths".split()}
+"""For each stored key of a footer's "notes", its field of `ShardStats`. If a field is renamed, map its key to it."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,12 @@ class Fingerprint:
 
 @dataclass
 class ShardStats:
-    """What was found while a shard was made, so that nothing has to be read again to tell it."""
+    """Statistics from writing a shard, so that a summary needs no pass over the data."""
 
     found: str = ""
     """The file's format and layout, in words."""
     predictions: int | None = None
-    """Stored masks. None for raw text."""
+    """The number of stored masked positions. None for raw text."""
     unknown: int = 0
     """Tokens that are the tokenizer's unknown token."""
     dropped: int = 0
@@ -86,23 +90,23 @@ class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            footer, size = _read_footer(path)
+            stored, size = _read_footer(path)
+            self.footer_digest, footer = digest(stored), _migrated(stored, path)
             self.records = int(footer["records"])
             self.layout: dict[str, dict[str, Any]] = footer["arrays"]
             self.num_tokens: int = self.layout[TOKENS]["count"]
             self.fingerprint = Fingerprint(int(footer["fingerprint"], 16), self.records)
             self.other_fingerprints = {
-                name: Fingerprint(int(value, 16), self.records)
-                for name, value in footer.get("fingerprints", {}).items()
+                name: Fingerprint(int(value, 16), self.records) for name, value in footer["fingerprints"].items()
             }
             """Of the targets and the labels, which `fingerprint` leaves out."""
-            self.notes = ShardStats(**footer["notes"])
-            self.footer_digest = digest(footer)
+            self.notes = ShardStats(**{name: footer["notes"][key] for key, name in _STATS_FIELDS.items()})
+            self.made_for: str | None = footer["made_for"]
+            """The objective for which its examples are laid out, if they suit only one."""
             self._check_layout(size)
         except (OSError, ValueError, OverflowError, LookupError, TypeError, AttributeError, RecursionError):
-            raise UserError(
-                f"{path} is not a whole shard of tokens.", "In a cache, delete it. In a prepared store, copy it again."
-            ) from None
+            remedy = "In a cache, delete it. In a prepared store, copy it again."
+            raise UserError(f"{path} is not a complete shard of tokens.", remedy) from None
 
     def _check_layout(self, size: int) -> None:
         for name, at in self.layout.items():
@@ -142,12 +146,13 @@ class ShardWriter:
 
     def __init__(self, path: Path, columns: Mapping[str, DTypeLike]) -> None:
         self.columns, self.notes = columns, ShardStats()
+        self.made_for: str | None = None
         self._files = ExitStack()
         self._shard = self._files.enter_context(path.open("wb"))
         self._dtypes = {name: np.dtype(dtype).newbyteorder("<") for name, dtype in columns.items()}
         self._dtypes |= {f"{name}.offsets": np.dtype("<i8") for name in columns}
         self._counts = dict.fromkeys(self._dtypes, 0)
-        # The tokens, by far the largest array, go straight to their place.
+        # The tokens, by far the largest array, go straight into the shard.
         self._spools: dict[str, IO[bytes]] = {
             name: self._shard if name == TOKENS else self._files.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
             for name in self._dtypes
@@ -172,7 +177,7 @@ class ShardWriter:
         self._append(column, values)
 
     def add(self, column: str, records: Sequence[np.ndarray | Sequence[int]]) -> None:
-        """Add whole records."""
+        """Add complete records."""
         if records:
             self.extend(column, np.concatenate(records), np.cumsum([len(record) for record in records]))
 
@@ -209,7 +214,9 @@ class ShardWriter:
             arrays[name] = {"dtype": self._dtypes[name].str, "start": start, "count": self._counts[name]}
         hashes = {name: f"{hashes.value:032x}" for name, hashes in self._hashes.items()}
         footer = {"format": FORMAT, "records": records.pop(), "fingerprint": hashes.pop(TOKENS), "fingerprints": hashes}
-        encoded = json.dumps(footer | {"arrays": arrays, "notes": asdict(self.notes)}).encode()
+        notes = {key: getattr(self.notes, name) for key, name in _STATS_FIELDS.items()}
+        notes["found"] += _MADE_FOR + self.made_for if self.made_for else ""
+        encoded = json.dumps(footer | {"arrays": arrays, "notes": notes}).encode()
         self._shard.write(encoded + _TRAILER.pack(len(encoded), _MAGIC))
 
 
@@ -221,9 +228,13 @@ def _read_footer(path: Path) -> tuple[dict[str, Any], int]:
         if magic != _MAGIC:
             raise ValueError(magic)
         size = file.seek(-_TRAILER.size - length, 2)
-        footer = json.loads(file.read(length))
+        return json.loads(file.read(length)), size
+
+
+def _migrated(footer: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A stored footer of any known format, with all the keys that `Shard` reads."""
     refuse_newer(path, footer["format"], FORMAT)
-    return footer, size
+    return {"fingerprints": {}, "made_for": footer["notes"]["found"].partition(_MADE_FOR)[2] or None} | footer
 
 
 # A corpus may have more shards than a process may have open files.

@@ -1,7 +1,7 @@
-"""Making a shard of each file, in the cache. Processes that share the cache share the work, through its locks.
+"""Tokenizing each file into a shard in the cache. Processes with the same cache divide the work through its locks.
 
 A large text file is tokenized in pieces, which are joined at the end. Every process reads the file, which is quick,
-and tokenizes the pieces that nobody has made or is making. So does a process that goes on after an interruption.
+and tokenizes the pieces that no other has finished or started. An interrupted job resumes in the same way.
 """
 
 import functools
@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from pretrain.data.disk_space import check_room
 from pretrain.data.files import DataFile, LocalFile, UrlFile
-from pretrain.data.readers import Format, format_named, format_of, read_passages, suffix_of
+from pretrain.data.readers import Format, candidates, check_start, format_of, read_passages, suffix_of
 from pretrain.data.readers.base import Passage, Reading, ReadOptions
 from pretrain.data.readers.examples import Conventions
 from pretrain.data.store import shard
+from pretrain.data.store.disk_space import check_disk_space
 from pretrain.data.store.importing import record_columns, write_records
 from pretrain.data.store.shard import TOKENS, Shard, ShardWriter
 from pretrain.data.store.tokenizing import Encoded, TextEncoder, batches_of
@@ -29,7 +29,7 @@ from pretrain.storage.cache import Cache, digest
 
 ShowProgress = Callable[[float, str], None]
 
-_METHOD = 3
+_CACHE_VERSION = 3
 _PIECE_BATCHES = 64
 _LARGE_BYTES = 1 << 23
 _SECONDS_BETWEEN_REPORTS = 10
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 class _AlreadyJoined(Exception):
-    """Another process has made the file's shard."""
+    """Another process has finished the file's shard."""
 
 
 class Sharder:
@@ -51,43 +51,43 @@ class Sharder:
         show_progress: ShowProgress | None = None,
     ) -> None:
         self._encoder, self._conventions, self._options, self._cache = encoder, conventions, options, cache
-        self._settings = [_METHOD, shard.FORMAT, encoder.key, conventions.vocabulary.fingerprint, vars(options)]
         self._show_progress = show_progress
         self._next_report = 0.0
         self._done_bytes = self._total_bytes = 0
 
     def shards(self, files: Sequence[DataFile], rank: int = 0, num_ranks: int = 1) -> list[Shard]:
-        """Each rank starts at another file and passes over those that are being made. Then it waits for them."""
+        """Each rank starts at another file and skips those that others are tokenizing. Then it waits for them."""
         start = rank * len(files) // num_ranks
-        pending = [file for file in [*files[start:], *files[:start]] if not self._is_made(file)]
-        check_room(pending, np.dtype(self._encoder.columns[TOKENS]).itemsize, self._cache)
+        pending = [file for file in [*files[start:], *files[:start]] if not self._is_cached(file)]
+        check_disk_space(pending, np.dtype(self._encoder.columns[TOKENS]).itemsize, self._cache)
         for file in pending:
             if isinstance(file, LocalFile):
-                format_of(self._reading(file))  # a wrong file is told before the long work
+                check_start(self._reading(file))
         self._done_bytes, self._total_bytes = 0, sum(file.size for file in pending)
         for first in range(0, len(pending), remote.TRANSFERS):
             group = pending[first : first + remote.TRANSFERS]
-            remote.fetch_all([f.file for f in group if isinstance(f, UrlFile) and not self._is_made(f)], self._cache)
+            remote.fetch_all([f.file for f in group if isinstance(f, UrlFile) and not self._is_cached(f)], self._cache)
             for file in group:
-                self._offer(file)
+                self._write_unless_busy(file)
                 self._done_bytes += file.size
         return [Shard(self._cache.get("shards", self._key(f), functools.partial(self._write, f))) for f in files]
 
     def _key(self, file: DataFile) -> list[Any]:
-        """Text is shared between objectives. How examples are read may depend on one."""
-        named = format_named(file.parts[-1])
-        objective = None if named and named.passages else self._conventions.objective
-        return [self._settings, objective, file.identity(self._cache), suffix_of(file.parts[-1])]
+        """All objectives use the same shard of a text file, but how examples are read may depend on the objective."""
+        named = candidates(file.parts[-1], self._options.format)
+        objective = None if named and named[-1].passages else self._conventions.objective
+        settings = [_CACHE_VERSION, shard.FORMAT, self._encoder.key, self._conventions.vocabulary.fingerprint]
+        return [[*settings, self._options.cache_key], objective, file.identity(self._cache), suffix_of(file.parts[-1])]
 
-    def _is_made(self, file: DataFile) -> bool:
+    def _is_cached(self, file: DataFile) -> bool:
         return file.is_known(self._cache) and self._cache.has("shards", self._key(file))
 
     def _reading(self, file: DataFile) -> Reading:
         return Reading(file.local(self._cache), self._options, str(file))
 
-    def _offer(self, file: DataFile) -> None:
+    def _write_unless_busy(self, file: DataFile) -> None:
         key = self._key(file)
-        if self._is_made(file):
+        if self._is_cached(file):
             return
         reading = self._reading(file)
         if reading.path.stat().st_size < _LARGE_BYTES or not (found := format_of(reading)).passages:
@@ -99,12 +99,12 @@ class Sharder:
             for number, batches in self._pieces(reading):
                 self._cache.offer(pieces, number, functools.partial(self._write_piece, file, batches))
                 count = number + 1
-                if self._is_made(file):
+                if self._is_cached(file):
                     break
             encoded = (batch for number in range(count) for batch in self._read_piece(file, pieces, number))
             self._cache.get("shards", key, lambda draft: self._write_text(encoded, found, reading, draft))
         except (_AlreadyJoined, PretrainError):
-            if not self._is_made(file):  # else the process that joined the pieces has removed their folder
+            if not self._is_cached(file):  # otherwise the process that joined the pieces has removed their folder
                 raise
         self._cache.remove_parts("shards", key, pieces)
 
@@ -113,7 +113,7 @@ class Sharder:
         return ((number, (batch for _, batch in entries)) for number, entries in numbered)
 
     def _write_piece(self, file: DataFile, batches: Iterable[list[Passage]], draft: Path) -> None:
-        if self._is_made(file):
+        if self._is_cached(file):
             raise _AlreadyJoined
         with draft.open("wb") as piece:
             for array in itertools.chain.from_iterable(self._encoder.encode(batches)):
@@ -122,8 +122,8 @@ class Sharder:
     def _read_piece(self, file: DataFile, pieces: str, number: int) -> Iterator[Encoded]:
         def write_again(draft: Path) -> None:
             """The process that had taken this piece has died."""
-            own = (batches for other, batches in self._pieces(self._reading(file)) if other == number)
-            self._write_piece(file, next(own), draft)
+            wanted = (batches for other, batches in self._pieces(self._reading(file)) if other == number)
+            self._write_piece(file, next(wanted), draft)
 
         path = self._cache.get(pieces, number, write_again)
         with path.open("rb") as piece:
@@ -156,13 +156,14 @@ class Sharder:
         if self._show_progress:
             self._show_progress(done, f"{verb} {self._total_bytes / 1e6:,.0f} MB")
         if time.monotonic() >= self._next_report:
-            share = f": {done:.0%} of {self._total_bytes / 1e6:,.0f} MB done" if self._next_report else ""
-            log.info("%s %s%s", verb, reading.name, share, extra={"is_progress": True})
+            progress = f": {done:.0%} of {self._total_bytes / 1e6:,.0f} MB done" if self._next_report else ""
+            log.info("%s %s%s", verb, reading.name, progress, extra={"is_progress": True})
             self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
 
 
 def _note(writer: ShardWriter, found: Format, reading: Reading) -> None:
     if reading.first_skipped and not writer.num_tokens:
-        raise reading.first_skipped  # when every record is bad, the fault is in the settings
+        raise reading.first_skipped  # when every record is bad, the settings are wrong
     writer.notes.found, writer.notes.skipped = ", ".join([found.name, *reading.details]), reading.skipped
+    writer.made_for = reading.made_for
     writer.notes.first_skipped = reading.first_skipped.problem if reading.first_skipped else ""

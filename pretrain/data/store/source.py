@@ -13,12 +13,12 @@ from pretrain.data.files import DataFile
 from pretrain.data.store.corpus import Corpus
 from pretrain.data.store.prepared import MANIFEST, Epochs, open_store
 from pretrain.data.store.shard import SECOND_SEGMENT, Shard
-from pretrain.errors import UserError
+from pretrain.errors import DataSettingNeeded, UserError
 from pretrain.storage.cache import Cache
 from pretrain.storage.text import printable, read_text
 from pretrain.tokenization.tokenizer import Vocabulary
 
-HIGH_UNKNOWN_SHARE = 0.05
+_HIGH_UNKNOWN_FRACTION = 0.05
 _EPOCH = re.compile(r"epoch_(\d+)\.json(\.\w+)?")
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Source:
 
     @property
     def found(self) -> str:
-        """The formats and layouts, in words."""
+        """A description of its formats and layouts."""
         kinds = list(dict.fromkeys(shard.notes.found for shard in self.shards))
         kinds += [f"{len(self.epochs)} epochs in turn"] if len(self.epochs) > 1 else []
         return printable("; ".join(kinds))
@@ -52,68 +52,65 @@ def is_store(file: DataFile) -> bool:
 
 
 def gather(
-    name: str, key: str, files: Sequence[DataFile], made: Mapping[DataFile, Shard], vocabulary: Vocabulary, cache: Cache
+    name: str, key: str, files: Sequence[DataFile], new: Mapping[DataFile, Shard], vocabulary: Vocabulary, cache: Cache
 ) -> Source:
-    """`made` has the shard of each file that is not a prepared store."""
-    placed: list[tuple[int | None, DataFile, Shard]] = []
+    """`new` has the shard of each file that is not a prepared store."""
+    entries: list[tuple[int | None, DataFile, Shard]] = []
     for file in files:
         if is_store(file):
             stored = open_store(file.local_folder(cache), vocabulary)
-            placed += [(n if len(stored) > 1 else None, file, s) for n, shards in enumerate(stored) for s in shards]
+            entries += [(n if len(stored) > 1 else None, file, s) for n, epoch in enumerate(stored) for s in epoch]
         else:
-            placed.append((_epoch_of(file, made[file], cache), file, made[file]))
-    if empty := [file for _, file, shard in placed if not shard.records]:
-        # Spark and filtering jobs leave empty parts. A file that was named alone is more likely a mistake.
-        if len(empty) == len(placed) or not re.search(r"\d\d", empty[0].parts[-1]):
+            entries.append((_epoch_of(file, new[file], cache), file, new[file]))
+    if empty := [file for _, file, shard in entries if not shard.records]:
+        # Spark and filtering jobs leave empty parts. Any other empty file is more likely a mistake.
+        if len(empty) == len(entries) or not re.search(r"\d\d", empty[0].parts[-1]):
             raise UserError(f"{key}: {empty[0]} holds no text.", "Remove it from the list, or fill it.")
         log.warning("%s: %d numbered files hold no text, such as %s", key, len(empty), empty[0])
-        placed = [entry for entry in placed if entry[2].records]
-    is_in_turn = all(epoch is not None for epoch, _, _ in placed)
+        entries = [entry for entry in entries if entry[2].records]
+    has_epochs = all(epoch is not None for epoch, _, _ in entries)
     epochs: dict[int, list[Shard]] = defaultdict(list)
     kinds: dict[bool, DataFile] = {}
-    for epoch, file, shard in placed:
+    for epoch, file, shard in entries:
         kinds.setdefault(SECOND_SEGMENT in shard.layout, file)
-        epochs[(epoch or 0) if is_in_turn else 0].append(shard)
+        epochs[(epoch or 0) if has_epochs else 0].append(shard)
     if len(kinds) > 1:
-        raise UserError(
-            f"{key}: {kinds[True]} holds ready-made examples, but {kinds[False]} holds text.",
+        raise DataSettingNeeded(
+            f"{key}: {kinds[True]} holds preprocessed examples, but {kinds[False]} holds text.",
             "Name one kind or, to train on both, make each an entry and set data.weights.",
         )
-    store = placed[0][2].path.parent if len(files) == 1 and is_store(files[0]) else None
+    store = entries[0][2].path.parent if len(files) == 1 and is_store(files[0]) else None
     source = Source(name, [epochs[number] for number in sorted(epochs)], store)
-    _warn(source, key, [(file, shard) for _, file, shard in placed])
+    _warn(source, key, [(file, shard) for _, file, shard in entries])
     return source
 
 
 def _epoch_of(file: DataFile, shard: Shard, cache: Cache) -> int | None:
-    """The N of an epoch_N.json. Its metrics file is all that can show that lines were lost."""
+    """The N of an epoch_N.json. Only its metrics file can show that lines are missing."""
     if not (named := _EPOCH.fullmatch(file.parts[-1].lower())) or SECOND_SEGMENT not in shard.layout:
         return None
     if not (metrics := file.sibling(f"epoch_{named[1]}_metrics.json")):
-        log.warning("%s has no metrics file beside it, so nothing shows that it is whole", file)
+        log.warning("%s has no metrics file beside it, so it cannot be checked for missing lines", file)
         return int(named[1])
     try:
         stated = int(json.loads(read_text(metrics.local(cache)))["num_training_examples"])
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise UserError(f"{metrics} does not give num_training_examples.", "Copy it again, or remove it.") from None
     if stated != (lines := shard.records + shard.notes.dropped + shard.notes.skipped):
-        raise UserError(
-            f"{file} ends after line {lines:,}, but {metrics} counts {stated:,} examples.", "Copy both files again."
-        )
+        problem = f"{file} ends after line {lines:,}, but {metrics} counts {stated:,} examples."
+        raise UserError(problem, "Copy both files again.")
     return int(named[1])
 
 
 def _warn(source: Source, key: str, shards: Sequence[tuple[DataFile, Shard]]) -> None:
     if skipping := [shard.notes for shard in source.shards if shard.notes.skipped]:
-        count = sum(notes.skipped for notes in skipping)
-        log.warning(
-            "%s: bad records skipped: %s. The first: %s", key, f"{count:,}", printable(skipping[0].first_skipped)
-        )
+        count, first = sum(stats.skipped for stats in skipping), printable(skipping[0].first_skipped)
+        log.warning("%s: bad records skipped: %s. The first: %s", key, f"{count:,}", first)
     file, worst = max(shards, key=lambda pair: pair[1].notes.unknown / pair[1].num_tokens)
-    if (share := worst.notes.unknown / worst.num_tokens) > HIGH_UNKNOWN_SHARE:
+    if (fraction := worst.notes.unknown / worst.num_tokens) > _HIGH_UNKNOWN_FRACTION:
         overall = sum(shard.notes.unknown for shard in source.shards) / source.corpus.num_tokens
         log.warning(
             "%s of the tokens of %s are unknown to the tokenizer (%s of its source). Check tokenizer.name and "
-            "tokenizer.lowercase, or leave the name out to learn a tokenizer",
-            *(f"{share:.0%}", file, f"{overall:.0%}"),
+            "tokenizer.lowercase, or leave the name out to train a tokenizer",
+            *(f"{fraction:.0%}", file, f"{overall:.0%}"),
         )

@@ -1,4 +1,4 @@
-"""From a file's passages to its shard."""
+"""Tokenizing a file's passages, and writing them to a shard."""
 
 import array
 import itertools
@@ -22,7 +22,7 @@ _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH")
 
 
 class Encoded(NamedTuple):
-    """A batch of passages. Ends count from its start."""
+    """A tokenized batch of passages. Ends count from its start, and its arrays are cached in this order."""
 
     tokens: np.ndarray
     passage_ends: np.ndarray
@@ -45,16 +45,14 @@ class TextEncoder:
         words: bool = False,
     ) -> None:
         self._encoder, encoder_digest = corpus_encoder(tokenizer)
-        self._target_encoder: Tokenizer | None = None
-        target_digest = None
-        if target is not None:
-            self._target_encoder, target_digest = corpus_encoder(target)
+        self._target_encoder: Tokenizer | None
+        self._target_encoder, target_digest = (None, None) if target is None else corpus_encoder(target)
         self._sentences, self._unknown_id = sentences, tokenizer.unk_token_id
         self.target_size = None if target is None else max(target.get_vocab().values()) + 1
         self.key = [encoder_digest, target_digest, sentences]
-        self.columns: dict[str, type] = {TOKENS: id_type(tokenizer)}
+        self.columns: dict[str, type] = {TOKENS: _id_type(tokenizer)}
         self.columns |= {SENTENCE_ENDS: np.int64} if sentences else {}
-        self.columns |= {TARGET: id_type(target)} if target is not None else {}
+        self.columns |= {TARGET: _id_type(target)} if target is not None else {}
         self.columns |= {LABEL_NAME: np.uint8} if labels else {}
         self.columns |= {WORD_ENDS: np.int64} if words else {}
 
@@ -69,7 +67,7 @@ class TextEncoder:
             yield from (job.result() for job in running)
 
     def write(self, batches: Iterable[Encoded], writer: ShardWriter) -> None:
-        """Documents and sentences that gave no token are dropped."""
+        """Documents and sentences without a token are dropped."""
         last_document_end = 0
         for batch in batches:
             start = writer.num_tokens
@@ -99,8 +97,11 @@ class TextEncoder:
         if self._target_encoder is not None:
             targets = _ids(self._target_encoder, list(itertools.compress(translations, flags)), self.columns[TARGET])
         if LABEL_NAME in self.columns:
-            spelt = [name.encode() for name in itertools.compress(names, flags)]
-            labels = np.frombuffer(b"".join(spelt), np.uint8), np.cumsum([len(name) for name in spelt], dtype=np.int64)
+            utf8 = [name.encode() for name in itertools.compress(names, flags)]
+            labels = (
+                np.frombuffer(b"".join(utf8), np.uint8),
+                np.cumsum([len(name) for name in utf8], dtype=np.int64),
+            )
         if WORD_ENDS not in self.columns:
             tokens, ends = _ids(self._encoder, list(texts), self.columns[TOKENS])
             return Encoded(tokens, ends, np.array(flags), *targets, *labels, ends[:0])
@@ -112,7 +113,7 @@ class TextEncoder:
         return Encoded(tokens, ends[np.cumsum(list(map(len, words))) - 1], np.array(flags), *targets, *labels, ends)
 
     def _encode_tagged(self, sentences: list[list[str]]) -> tuple[np.ndarray, np.ndarray]:
-        """Words as they read in running text. One without a token becomes the unknown one, and so keeps its tag."""
+        """Tokenize words as in running text. A word without a token becomes the unknown token, to keep its tag."""
         spaced = [_after_space(word) if n else word for words in sentences for n, word in enumerate(words)]
         tokens, ends = _ids(self._encoder, spaced, self.columns[TOKENS])
         has_tag = np.repeat([words != [""] for words in sentences], list(map(len, sentences)))
@@ -125,7 +126,7 @@ def _after_space(word: str) -> str:
     return word if word and unicodedata.name(word[0], "").startswith(_UNSPACED) else f" {word}"
 
 
-def id_type(tokenizer: transformers.PreTrainedTokenizerBase) -> type:
+def _id_type(tokenizer: transformers.PreTrainedTokenizerBase) -> type:
     return np.uint16 if max(tokenizer.get_vocab().values()) < 1 << 16 else np.uint32
 
 

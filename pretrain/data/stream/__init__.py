@@ -1,1 +1,1 @@
-"""From a corpus to an ordered stream of spans that any rank can seek in."""
+"""The example stream: the spans of a corpus, in an order in which any rank can seek."""

@@ -1,4 +1,4 @@
-"""Several streams as one. Which source a position draws on follows from the position alone."""
+"""Mixing several streams into one. A position's source depends only on that position."""
 
 import itertools
 import math
@@ -12,14 +12,14 @@ _PARTS = math.lcm(*range(1, 17)) * 10**4
 
 
 class Mixture:
-    """Each source takes its share of the positions that those before it left, at even intervals.
+    """Each source takes its fraction of the positions that the sources before it left, at even intervals.
 
-    The sources' examples are numbered one source after another. An epoch has as many as one epoch of each has.
+    The sources' examples are numbered one source after another. An epoch is as long as one epoch of each together.
     """
 
     def __init__(self, streams: Sequence[Stream], weights: Sequence[float]) -> None:
         self.streams = streams
-        # Whole numbers, so that no machine rounds a position another way.
+        # Integers, so that every machine rounds a position the same way.
         self._parts = [max(1, round(weight / max(weights) * _PARTS)) for weight in weights]
         self._remaining = list(itertools.accumulate(reversed(self._parts)))[::-1]
         self._starts = [0, *itertools.accumulate(map(len, streams))]

@@ -1,4 +1,4 @@
-"""Randomness that is a function of a place in the stream, so that nothing needs to be stored or replayed."""
+"""Randomness that is a function of the position in the stream, so that nothing needs to be stored or replayed."""
 
 import hashlib
 import itertools
@@ -39,9 +39,9 @@ class Permutation:
 
 
 class Stream:
-    """Epoch after epoch of examples, each epoch in an order of its own.
+    """Epoch after epoch of examples, each epoch shuffled differently.
 
-    Given several sizes, the examples lie in that many runs, and epoch N sees run N modulo their number.
+    Given several sizes, the examples form that many groups, and epoch N uses group N modulo their number.
     """
 
     def __init__(self, size: int | Sequence[int], seed: int) -> None:
@@ -54,20 +54,20 @@ class Stream:
 
     def at(self, position: int) -> tuple[int, int]:
         """The example at a position, and its epoch."""
-        epoch, run, offset = self._place(position)
+        epoch, group, offset = self._locate(position)
         if epoch != self._order[0]:
-            self._order = epoch, Permutation(self._sizes[run], "order", self._seed, epoch)
-        return self._starts[run] + self._order[1][offset], epoch
+            self._order = epoch, Permutation(self._sizes[group], "order", self._seed, epoch)
+        return self._starts[group] + self._order[1][offset], epoch
 
     def epochs_at(self, position: int) -> float:
-        epoch, run, offset = self._place(position)
-        return epoch + offset / self._sizes[run]
+        epoch, group, offset = self._locate(position)
+        return epoch + offset / self._sizes[group]
 
     def position_after(self, epochs: float) -> int:
-        cycles, run = divmod(int(epochs), len(self._sizes))
-        return cycles * len(self) + self._starts[run] + math.ceil(round(epochs % 1 * self._sizes[run], 6))
+        cycles, group = divmod(int(epochs), len(self._sizes))
+        return cycles * len(self) + self._starts[group] + math.ceil(round(epochs % 1 * self._sizes[group], 6))
 
-    def _place(self, position: int) -> tuple[int, int, int]:
+    def _locate(self, position: int) -> tuple[int, int, int]:
         cycles, rest = divmod(position, len(self))
-        run = bisect_right(self._starts, rest) - 1
-        return cycles * len(self._sizes) + run, run, rest - self._starts[run]
+        group = bisect_right(self._starts, rest) - 1
+        return cycles * len(self._sizes) + group, group, rest - self._starts[group]

@@ -1,4 +1,4 @@
-"""Cutting documents into spans that fit a sequence. Every token lies in exactly one span."""
+"""Cutting documents into spans that fit a sequence. Every token is in exactly one span."""
 
 import itertools
 import random
@@ -44,11 +44,11 @@ class Windows:
 
 
 class SentenceChunks:
-    """Each document in runs of whole sentences of up to `width` tokens. A longer sentence is cut."""
+    """Each document in chunks of complete sentences of up to `width` tokens. A longer sentence is cut."""
 
-    def __init__(self, corpus: Corpus, width: int, short_share: float, cache: Cache) -> None:
-        self._corpus, self._width, self._short_share = corpus, width, short_share
-        key = ["chunks", corpus.fingerprint, corpus.sentence_count, width, short_share]
+    def __init__(self, corpus: Corpus, width: int, short_fraction: float, cache: Cache) -> None:
+        self._corpus, self._width, self._short_fraction = corpus, width, short_fraction
+        key = ["chunks", corpus.fingerprint, corpus.sentence_count, width, short_fraction]
         self._starts = _index(cache, key, self._blocks)
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class SentenceChunks:
         for document in range(self._corpus.num_documents):
             begin, end = self._corpus.document(document)
             while begin < end:
-                goal = rng.randint(2, self._width) if rng.random() < self._short_share else self._width
+                goal = rng.randint(2, self._width) if rng.random() < self._short_fraction else self._width
                 begin = fill(self._corpus, (begin, end), goal, self._width)
                 yield begin
 
@@ -85,7 +85,7 @@ def fill(corpus: Corpus, text: Span, goal: int, limit: int) -> int:
 
 
 def _index(cache: Cache, key: list, blocks: Callable[[], Iterator[np.ndarray]]) -> FileArray:
-    """A zero and then the blocks, as one array that lives in the cache instead of in memory."""
+    """A zero and then the blocks, as one array that is kept in the cache instead of in memory."""
 
     def write(draft: Path) -> None:
         with draft.open("wb") as file:

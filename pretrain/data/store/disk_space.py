@@ -1,4 +1,4 @@
-"""Checking free disk before the cache is filled."""
+"""Checking for free disk space before the cache is filled."""
 
 import shutil
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _TOKENS_PER_COMPRESSED_BYTE = 0.4
 _COMPRESSED = (*compression.SUFFIXES, ".parquet", ".npz", ".hdf5", ".h5")
 
 
-def check_room(files: Sequence[DataFile], bytes_per_token: int, cache: Cache) -> None:
+def check_disk_space(files: Sequence[DataFile], bytes_per_token: int, cache: Cache) -> None:
     if not files:
         return
     tokens = [
