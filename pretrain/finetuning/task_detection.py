@@ -31,7 +31,7 @@ def find_task(data: DataConfig) -> str:
         options = replace(ReadOptions.of(data, "label", kind), skip_bad_records=False)
         return Reading(file.local(cache), options, str(file))
 
-    if format_of(reading("tags")).passages is conll.read:
+    if format_of(reading("any")).passages is conll.read:
         return "tagging"
     records = _first_records(reading("any"))
     if _has_tags(records, _first_records(reading("tags"))):

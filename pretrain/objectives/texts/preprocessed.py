@@ -22,9 +22,7 @@ class StoredTexts:
                 f"data.max_length is {objective.max_length}, but the ready-made examples have up to {longest} tokens.",
                 f"Set data.max_length: {longest}.",
             )
-        if not objective.reads_any_examples and any(
-            f"made for {name}" not in s.notes.found.split(", ") for s in corpus.shards
-        ):
+        if not objective.reads_any_examples and any(shard.made_for != name for shard in corpus.shards):
             raise objective.refusal("examples that were made for it", "Give it text, or use objective.name: mlm.")
         if objective.label_kind and any(shard.layout[LABEL]["count"] < shard.records for shard in corpus.shards):
             raise objective.refusal("a label for each example, which these lack", "Use objective.name: mlm.")
