@@ -1,1 +1,1 @@
-"""Checkpoints of other programs and our own: a reader gives a `Source`, which is fitted to a `Model` and written."""
+"""Converting checkpoints: a format's reader returns a `SourceModel`, which becomes a `StockModel` and is written."""

@@ -1,16 +1,15 @@
-"""Any source as `model.name`: converted into the cache, by one process of each host."""
+"""Converting a `model.name` in another format into the cache, with one process on each host."""
 
 import logging
 from pathlib import Path
 
 from pretrain.config.experiment import Experiment
-from pretrain.conversion import pretrained
-from pretrain.conversion.formats import FORMATS, open_source, recognise
+from pretrain.conversion.formats import FORMATS, detect_format, huggingface, open_source
 from pretrain.conversion.model_config import Overrides
-from pretrain.conversion.pipeline import quietly
-from pretrain.conversion.source import MERGED, OPTIMIZER_STATE, some
-from pretrain.conversion.stock_model import fit
-from pretrain.conversion.writing import Output
+from pretrain.conversion.pipeline import quiet_transformers
+from pretrain.conversion.source import MERGED, OPTIMIZER_STATE, abridged
+from pretrain.conversion.stock_model import to_stock_model
+from pretrain.conversion.writing import WriteOptions
 from pretrain.errors import UserError
 from pretrain.storage.cache import Cache, file_version
 from pretrain.storage.remote import stage
@@ -24,9 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def as_transformers_folder(name: str, experiment: Experiment, cache: Cache) -> str:
-    """A name that transformers loads as it is, or that is of no known format, comes back unchanged."""
+    """A name that transformers loads as it is, or that is of no known format, is returned unchanged."""
     path, settings = Path(name).expanduser(), experiment.tokenizer
-    if not path.exists() or pretrained.is_loadable(path) or not recognise(path):
+    if not path.exists() or huggingface.is_loadable(path) or not detect_format(path):
         return name
     tokenizer = None
     if settings.name:
@@ -34,13 +33,13 @@ def as_transformers_folder(name: str, experiment: Experiment, cache: Cache) -> s
     kind, source = open_source(name, tokenizer, cache)
     if source.tokenizer is None:
         raise UserError(f"model.name: {name} has no tokenizer.", "Name the one it was trained with in tokenizer.name.")
-    overrides = Overrides(experiment.model.overrides, "model.overrides").describing()
+    overrides = Overrides(experiment.model.overrides, "model.overrides").descriptive()
 
     def make(draft: Path) -> None:
-        with quietly():
-            pretrained.write(fit(source, overrides), draft, Output())
+        with quiet_transformers():
+            huggingface.write(to_stock_model(source, overrides), draft, WriteOptions())
         dropped = [tensor for tensor, reason in source.dropped.items() if reason not in (OPTIMIZER_STATE, MERGED)]
-        notices = source.notices + [f"Left out: {some(dropped)}."] * bool(dropped)
+        notices = source.notices + [f"Left out: {abridged(dropped)}."] * bool(dropped)
         (draft / _NOTICES).write_text("\n".join(notices), encoding="utf-8")
 
     log.info("%s is %s, which is converted once, into the cache", name, FORMATS[kind].title)

@@ -1,27 +1,29 @@
-"""What a conversion may replace."""
+"""Checking that a conversion's destination is safe to write or replace."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
-from pretrain.conversion.pretrained import GENERATOR
-from pretrain.conversion.runs import is_ours, owns
-from pretrain.conversion.source import some
+from pretrain.conversion.formats.huggingface import GENERATOR
+from pretrain.conversion.formats.pretrain_run import belongs_to_run, is_ours
+from pretrain.conversion.source import abridged
+from pretrain.conversion.writing import WriteOptions
 from pretrain.data.store.prepared import TARGET_TOKENIZER
 from pretrain.errors import UserError
 from pretrain.storage.atomic import writing
 from pretrain.storage.remote import is_url
 
 
-def checked_destination(name: str, is_file: bool, overwrite: bool, inputs: Iterable[Path]) -> Path:
+def checked_destination(name: str, options: WriteOptions, inputs: Iterable[Path]) -> Path:
     """The real path, if writing there loses nothing that the user did not give up."""
     if is_url(name):
         raise UserError(f"The destination {name} is a URL.", "Convert to a local path, then upload that.")
     path, remedy = Path(name).expanduser().resolve(), "Choose another destination."
+    is_file = options.format == "state_dict"
     if is_file and path.suffix == ".safetensors":
-        raise UserError(f"{name} would be a file of torch.save.", "Name it *.pt, or leave --to out for safetensors.")
+        raise UserError(f"{name} would be a torch.save file.", "Name it *.pt, or leave --to out for safetensors.")
     for file in inputs:
-        # A link is lost with the folder that it lies in, as well as with its target.
-        if any(place.is_relative_to(path) for place in (file.resolve(), file.parent.resolve() / file.name)):
+        # A link is lost with the folder that contains it, as well as with its target.
+        if any(target.is_relative_to(path) for target in (file.resolve(), file.parent.resolve() / file.name)):
             raise UserError(f"The destination {name} is or holds {file}, which is being converted.", remedy)
     if Path.cwd().is_relative_to(path):
         raise UserError(f"The destination {name} is or holds the working folder.", remedy)
@@ -30,11 +32,11 @@ def checked_destination(name: str, is_file: bool, overwrite: bool, inputs: Itera
             return path
         if path.is_dir() == is_file:
             raise UserError(f"{name} exists, and is not a {'file' if is_file else 'folder'}.", remedy)
-        if not overwrite:
+        if not options.overwrite:
             raise UserError(f"{name} exists already.", "Choose another destination, or add --overwrite.")
         if run := next((folder for folder in (path, *path.glob("**/")) if is_ours(folder)), None):
             raise UserError(f"Overwriting {name} would remove the run or checkpoint {run}.", remedy)
-        if run := next((folder for folder in path.parents if owns(folder, path)), None):
+        if run := next((folder for folder in path.parents if belongs_to_run(folder, path)), None):
             raise UserError(f"{name} is a part of the run or checkpoint {run}.", remedy)
         if not is_file and (sign := _sign_of_other_contents(path)):
             raise UserError(
@@ -46,5 +48,5 @@ def checked_destination(name: str, is_file: bool, overwrite: bool, inputs: Itera
 
 def _sign_of_other_contents(folder: Path) -> str | None:
     if others := sorted(path.name for path in folder.glob("*/") if path.name not in (GENERATOR, TARGET_TOKENIZER)):
-        return f"it holds {some(f'{name}/' for name in others)}"
+        return f"it holds {abridged(f'{name}/' for name in others)}"
     return None if (folder / "config.json").is_file() else "it has no config.json"

@@ -1,23 +1,18 @@
-"""A model card. It holds figures and the names of built-in things only: never a path, an address or a user's text."""
+"""A model card. It holds numbers and the names of built-in things only: never a path, an address or a user's text."""
 
-import math
 from typing import Any
 
 import torch
 
-from pretrain.conversion.stock_model import Model
+from pretrain.conversion.stock_model import StockModel
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.objectives import OBJECTIVES
 
 
-def count_parameters(model: Model) -> int:
-    return sum(math.prod(tensor.shape) for tensor in model.weights.values())
-
-
-def model_card(model: Model, dtype: torch.dtype) -> str:
-    config, name = model.config, model.model_class.__name__
+def model_card(model: StockModel, dtype: torch.dtype) -> str:
+    config, name = model.config, model.class_name
     shape = {
-        "Parameters": count_parameters(model),
+        "Parameters": model.num_parameters,
         "Layers": getattr(config, "num_hidden_layers", None),
         "Width": getattr(config, "hidden_size", None),
         "Attention heads": getattr(config, "num_attention_heads", None),
@@ -27,9 +22,9 @@ def model_card(model: Model, dtype: torch.dtype) -> str:
     lines = ["---", "library_name: transformers", f"tags: [{config.model_type}]", "---", "", f"# {name}", ""]
     lines += [f"Written by `pretrain convert`, in {str(dtype).removeprefix('torch.')}.", ""]
     lines += ["```python", f"from transformers import {name}", "", f"model = {name}.from_pretrained(folder)", "```", ""]
-    lines += _table("Model", _figures(shape))
+    lines += _table("Model", _formatted(shape))
     if model.missing:
-        lines += [f"These weights are absent, and start afresh when it is loaded: {', '.join(model.missing)}.", ""]
+        lines += [f"These weights are absent, so loading initialises them: {', '.join(model.missing)}.", ""]
     if model.parts:
         steps = [f"{part.source.run['progress']['steps']:,}" for part in model.parts if part.source.run]
         at = f", at steps {'; '.join(steps)}" if len(steps) == len(model.parts) else ""
@@ -46,7 +41,7 @@ def _training(state: dict[str, Any], is_one_step: bool) -> dict[str, str]:
         "Objective": objective if objective in OBJECTIVES else "custom",
         "Optimizer": optimizer if optimizer in OPTIMIZERS else "custom",
     }
-    figures = {
+    numbers = {
         "Documents in the corpus": facts.get("the number of documents in data.train"),
         "Tokens in the corpus": facts.get("the number of tokens in data.train"),
         "Longest sequence": facts.get("data.max_length"),
@@ -55,11 +50,15 @@ def _training(state: dict[str, Any], is_one_step: bool) -> dict[str, str]:
     }
     if is_one_step:
         progress = state["progress"]
-        figures |= {"Steps": progress["steps"], "Tokens seen": progress["tokens"], "Held-out loss": state["eval_loss"]}
-    return names | _figures(figures)
+        numbers |= {
+            "Steps": progress["steps"],
+            "Tokens seen": progress["tokens"],
+            "Validation loss": state["eval_loss"],
+        }
+    return names | _formatted(numbers)
 
 
-def _figures(values: dict[str, Any]) -> dict[str, str]:
+def _formatted(values: dict[str, Any]) -> dict[str, str]:
     numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
     return {name: f"{value:,}" if isinstance(value, int) else f"{value:.4f}" for name, value in numbers.items()}
 

@@ -9,14 +9,14 @@ from typing import Any
 import transformers
 from transformers.activations import ACT2FN
 
-from pretrain.conversion.source import Source
+from pretrain.conversion.source import SourceModel
 from pretrain.conversion.tensor_matching import stated_class
 from pretrain.errors import UserError, look_up
 from pretrain.models.building import ModelSource
 
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation", "activation_function", "feed_forward_proj")
 _LAYER = re.compile(r"(?:.*\.)?encoder\.layer\.(\d+)\.attention\.self\.query\.weight")
-# Scripts pad and grow these tables without mending their config. Any other size must be as the config says.
+# Scripts pad and grow these tables without updating their config. Any other size must be as the config says.
 _TABLES = {
     "vocab_size": "embeddings.word_embeddings.weight",
     "max_position_embeddings": "embeddings.position_embeddings.weight",
@@ -32,15 +32,15 @@ _WIDTHS = {
 class Overrides:
     fields: Mapping[str, Any] = field(default_factory=dict)
     key: str = "--overrides"
-    """What the user calls them."""
+    """The flag or experiment key that they came from, for messages."""
 
-    def describing(self) -> "Overrides":
-        """Those that say what no tensor can, without those that ask for another model."""
+    def descriptive(self) -> "Overrides":
+        """Only the fields that the tensors cannot reveal, without those that would change the model's shape."""
         pattern = "|".join([*_ACTIVATIONS, "model_type", "architectures", r"\w+_heads?", r"\w+_eps(ilon)?"])
         return Overrides({k: v for k, v in self.fields.items() if re.fullmatch(pattern, k)}, self.key)
 
 
-def make_config(source: Source, overrides: Overrides) -> transformers.PreTrainedConfig:
+def make_config(source: SourceModel, overrides: Overrides) -> transformers.PreTrainedConfig:
     if source.fields.get("quantization_config"):
         raise UserError(f"{source.path} is quantized.", "Convert the model that it was made from.")
     fields = source.fields if source.has_own_config else _completed(source, overrides)
@@ -62,7 +62,7 @@ def make_config(source: Source, overrides: Overrides) -> transformers.PreTrained
     return config
 
 
-def _completed(source: Source, overrides: Overrides) -> dict[str, Any]:
+def _completed(source: SourceModel, overrides: Overrides) -> dict[str, Any]:
     fields = dict(source.fields)
     if "model_type" not in fields | dict(overrides.fields):
         if not _is_plainly_bert(source):
@@ -71,7 +71,7 @@ def _completed(source: Source, overrides: Overrides) -> dict[str, Any]:
                 f"Put its transformers config.json beside it, or give model_type in {overrides.key}.",
             )
         if "num_hidden_layers" in fields:
-            fields.setdefault("layer_norm_eps", 1e-12)  # fixed, when configs named no type
+            fields.setdefault("layer_norm_eps", 1e-12)  # hard-coded before configs had a model_type
     fields.setdefault("model_type", "bert")
     if layers := [int(match[1]) for match in map(_LAYER.fullmatch, source.tensors) if match]:
         fields.setdefault("num_hidden_layers", max(layers) + 1)
@@ -86,26 +86,26 @@ def _completed(source: Source, overrides: Overrides) -> dict[str, Any]:
     return fields
 
 
-def _is_plainly_bert(source: Source) -> bool:
+def _is_plainly_bert(source: SourceModel) -> bool:
     """RoBERTa's tensors have the same names, but it counts positions otherwise. It has one segment, and a prefix."""
     families = [family for family in transformers.CONFIG_MAPPING if _rows(source, f"{family}.{_TABLES['vocab_size']}")]
     has_sign = families == ["bert"] or (not families and "num_hidden_layers" in source.fields)
     return has_sign and _rows(source, _TABLES["type_vocab_size"]) != 1
 
 
-def _rows(source: Source, ending: str) -> int:
+def _rows(source: SourceModel, ending: str) -> int:
     found = (tensor for name, tensor in source.tensors.items() if f".{name}".endswith(f".{ending}"))
     return next((tensor.shape[0] for tensor in found if tensor.shape), 0)
 
 
-def _refuse_guesses(source: Source, config: transformers.PreTrainedConfig, given: Mapping[str, Any], key: str) -> None:
+def _refuse_guesses(source: SourceModel, config: transformers.PreTrainedConfig, given: dict, key: str) -> None:
     heads = config.attribute_map.get("num_attention_heads", "num_attention_heads")
     needed = [heads, *[name for name in _ACTIVATIONS if hasattr(config, name)][:1]]
     if lacking := [name for name in needed if name not in given]:
         example = json.dumps({name: getattr(config, name, None) for name in lacking})
         kinds = " gelu is the exact GELU, and gelu_new the one with tanh." * ("hidden_act" in lacking)
         raise UserError(
-            f"The tensors of {source.path} do not tell {' or '.join(lacking)}, and no config beside it does.",
+            f"The tensors of {source.path} do not reveal {' or '.join(lacking)}, and no config beside it does.",
             f"Put its config.json there, or give {key}, as in '{example}'.{kinds}",
         )
     if "layer_norm_eps" not in given and hasattr(config, "layer_norm_eps"):

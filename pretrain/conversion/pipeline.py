@@ -1,4 +1,4 @@
-"""A conversion from its sources to its report."""
+"""The steps of a conversion, from its sources to its report."""
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,12 +12,11 @@ import transformers
 from pretrain.conversion.averaging import average
 from pretrain.conversion.destination import checked_destination
 from pretrain.conversion.formats import FORMATS, open_source
-from pretrain.conversion.model_card import count_parameters
+from pretrain.conversion.formats.huggingface import CLASSIFIER_FILE, GENERATOR
 from pretrain.conversion.model_config import Overrides
-from pretrain.conversion.pretrained import CLASSIFIER_FILE, GENERATOR
-from pretrain.conversion.source import some
-from pretrain.conversion.stock_model import Model, fit
-from pretrain.conversion.writing import Output
+from pretrain.conversion.source import abridged
+from pretrain.conversion.stock_model import StockModel, to_stock_model
+from pretrain.conversion.writing import WriteOptions
 from pretrain.errors import redact
 from pretrain.storage.atomic import atomic, writing
 from pretrain.storage.cache import Cache
@@ -26,7 +25,7 @@ from pretrain.tokenization.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class ConversionReport:
     sources: list[dict[str, Any]]
     """The `name` as given, the local `path` that was read, its `format`, and the `config` beside it, if any."""
     destination: str
@@ -36,7 +35,7 @@ class Report:
     mapped: dict[str, str]
     """The destination's name for each tensor of the source. Tied ones get the same."""
     dropped: dict[str, str]
-    """The reason for each other one."""
+    """Why each other tensor was dropped."""
     missing: list[str]
     notices: list[str]
 
@@ -47,11 +46,10 @@ class Report:
             config = config.replace(f"{source['path']}/", "its ")
             fetched = "" if Path(source["name"]).expanduser().exists() else f"{source['name']} from "
             lines.append(f"Read {fetched}{source['path']}, {FORMATS[source['format']].title}{config}")
-        lines.append(
-            f"Tensors: {len(self.mapped):,} mapped, {len(self.dropped):,} dropped, {len(self.missing)} missing"
-        )
+        lines += [f"Tensors: {len(self.mapped):,} mapped, {len(self.dropped):,} dropped, {len(self.missing)} missing"]
         for reason in dict.fromkeys(self.dropped.values()):
-            lines.append(f"  Dropped ({reason}): {some(name for name, why in self.dropped.items() if why == reason)}")
+            names = (name for name, why in self.dropped.items() if why == reason)
+            lines.append(f"  Dropped ({reason}): {abridged(names)}")
         lines += [f"  Missing, so not written: {', '.join(self.missing)}"] * bool(self.missing)
         lines += [f"Notice: {notice}" for notice in self.notices]
         lines.append(f"Wrote and reloaded {self.destination}: {self.architecture}, {self.parameters:,} parameters")
@@ -59,47 +57,40 @@ class Report:
 
 
 def convert(
-    names: Sequence[str],
-    destination: str,
-    *,
-    to: str,
-    overrides: Overrides,
-    output: Output,
-    tokenizer_name: str | None,
-    overwrite: bool,
-) -> Report:
+    names: Sequence[str], destination: str, overrides: Overrides, tokenizer_name: str | None, options: WriteOptions
+) -> ConversionReport:
     """Several sources are averaged."""
-    write, cache, is_file = FORMATS[to].write, Cache(None), to == "state_dict"
-    assert write, f"{to} is only read"
+    target, cache = FORMATS[options.format], Cache(None)
+    assert target.write, f"{options.format} is only read"
     named = [Path(name).expanduser() for name in (*names, tokenizer_name) if name]
     named = [path for path in named if path.exists()]
-    checked_destination(destination, is_file, overwrite, named)  # before any download
-    with quietly():
+    checked_destination(destination, options, named)  # before any download
+    with quiet_transformers():
         key = "--tokenizer"
         tokenizer = load_tokenizer(stage(tokenizer_name, key, cache), key=key) if tokenizer_name else None
         kinds, sources = zip(*(open_source(name, tokenizer, cache) for name in names), strict=True)
         inputs = [*named, *(file for source in sources for file in source.files)]
-        path = checked_destination(destination, is_file, overwrite, inputs)
-        models = [fit(source, overrides) for source in sources]
+        path = checked_destination(destination, options, inputs)
+        models = [to_stock_model(source, overrides) for source in sources]
         model = average(models) if models[1:] else models[0]
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as draft:
-            written = write(model, draft, output)
-            checked_destination(destination, is_file, overwrite, inputs)  # it may have appeared meanwhile
+            written = target.write(model, draft, options)
+            checked_destination(destination, options, inputs)  # it may have appeared meanwhile
     notices = list(dict.fromkeys(notice for source in sources for notice in source.notices))
     if model.source.tokenizer is None:
         notices.append("The source has no tokenizer, so none is written. --tokenizer adds one.")
-    mapped, dropped = _account(model, written, FORMATS[to].title)
-    return Report(
+    mapped, dropped = _account(model, written, target.title)
+    return ConversionReport(
         sources=[
             {"name": redact(name), "path": str(s.path), "format": kind, "config": s.config_file and str(s.config_file)}
             for name, kind, s in zip(names, kinds, sources, strict=True)
         ],
         destination=destination,
-        format=to,
-        architecture=model.model_class.__name__,
-        parameters=count_parameters(model),
+        format=options.format,
+        architecture=model.class_name,
+        parameters=model.num_parameters,
         mapped=mapped,
         dropped=dropped,
         missing=model.missing,
@@ -107,25 +98,26 @@ def convert(
     )
 
 
-def _account(model: Model, written: Mapping[str, str], title: str) -> tuple[dict[str, str], dict[str, str]]:
-    places, dropped = dict(model.mapped), dict(model.source.dropped)
+def _account(model: StockModel, written: Mapping[str, str], title: str) -> tuple[dict[str, str], dict[str, str]]:
+    """The report's `mapped` and `dropped`."""
+    targets, dropped = dict(model.mapped), dict(model.source.dropped)
     if generator := model.generator:
         folder = f"{GENERATOR}/" * (generator.source.path != model.source.path)
-        places = {folder + theirs: f"{GENERATOR}/{name}" for theirs, name in generator.mapped.items()} | places
+        targets = {folder + theirs: f"{GENERATOR}/{name}" for theirs, name in generator.mapped.items()} | targets
         dropped |= {folder + theirs: reason for theirs, reason in generator.source.dropped.items()}
-    places |= {tensor.name: f"{CLASSIFIER_FILE}/{name}" for name, tensor in model.source.classifier.items()}
-    dropped |= {theirs: f"no place in {title}" for theirs, name in places.items() if name not in written}
-    return {theirs: written[name] for theirs, name in places.items() if name in written}, dropped
+    targets |= {tensor.name: f"{CLASSIFIER_FILE}/{name}" for name, tensor in model.source.classifier.items()}
+    dropped |= {theirs: f"no place in {title}" for theirs, name in targets.items() if name not in written}
+    return {theirs: written[name] for theirs, name in targets.items() if name in written}, dropped
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Without the reports and progress bars of transformers, which would tell of drafts and candidate classes."""
+def quiet_transformers() -> Iterator[None]:
+    """Silence transformers, whose reports and progress bars would mention temporary folders and candidate classes."""
     logging = transformers.logging
     level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    # Saving would import DeepSpeed just to look for its wrapper. That is slow, prints, and settles on a device.
+    # Saving would import DeepSpeed just to look for its wrapper. That is slow, prints, and selects a device.
     hides_deepspeed = sys.modules.setdefault("deepspeed", None) is None  # type: ignore[arg-type]
     try:
         yield

@@ -1,4 +1,4 @@
-"""Finding the stock class that a source's tensors make, and which tensor is which."""
+"""Finding the stock class that fits a source's tensors, and which tensor is which."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from pretrain.conversion.source import Source
+from pretrain.conversion.source import SourceModel
 from pretrain.errors import UserError
 from pretrain.models.building import build_model
 
@@ -15,9 +15,9 @@ _LEFTOVERS = r"pooler\.|\.(position_ids|token_type_ids|masked_bias|inv_freq|attn
 
 
 @dataclass(frozen=True)
-class Match:
+class TensorMatch:
     skeleton: transformers.PreTrainedModel
-    """Without values."""
+    """On the meta device."""
     groups: list[list[str]]
     """The model's names, with tied ones together."""
     found: dict[str, str]
@@ -29,14 +29,14 @@ class Match:
     def absent(self) -> list[list[str]]:
         return [group for group in self.groups if self.found.keys().isdisjoint(group)]
 
-    def is_vital(self, name: str) -> bool:
-        """Whether a tensor without a place lies inside the encoder, which would compute something else without it."""
+    def is_required(self, name: str) -> bool:
+        """Whether an unmatched tensor is inside the encoder, which would compute something else without it."""
         parts = tuple(f"{self.prefix}{part}." for part, _ in self.skeleton.base_model.named_children())
         harmless = [_LEFTOVERS, *(self.skeleton._keys_to_ignore_on_load_unexpected or ())]
         return name.startswith(parts) and not any(re.search(pattern, name) for pattern in harmless)
 
 
-def best_match(source: Source, config: transformers.PreTrainedConfig) -> Match:
+def best_match(source: SourceModel, config: transformers.PreTrainedConfig) -> TensorMatch:
     """The class that takes the most tensors, and of those the one that lacks the fewest."""
     matches = [_match(source, config, model_class) for model_class in _candidates(source, config)]
     return max(matches, key=lambda match: (len(set(match.found.values())), -len(match.absent)))
@@ -47,7 +47,7 @@ def stated_class(config: transformers.PreTrainedConfig) -> type | None:
     return stated if getattr(stated, "config_class", None) is type(config) else None
 
 
-def _candidates(source: Source, config: transformers.PreTrainedConfig) -> list[type]:
+def _candidates(source: SourceModel, config: transformers.PreTrainedConfig) -> list[type]:
     def of(*heads: str) -> list[type]:
         tables = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING" if head else "MODEL_MAPPING") for head in heads]
         return [table[type(config)] for table in tables if type(config) in table]
@@ -65,25 +65,25 @@ def _candidates(source: Source, config: transformers.PreTrainedConfig) -> list[t
     raise UserError(f"Nothing says which {config.model_type} class {source.path} holds.", "Override architectures.")
 
 
-def _match(source: Source, config: transformers.PreTrainedConfig, model_class: type) -> Match:
+def _match(source: SourceModel, config: transformers.PreTrainedConfig, model_class: type) -> TensorMatch:
     with torch.device("meta"), torch.random.fork_rng([]):
         skeleton = build_model(model_class, config, seed=0)
-    own = "" if skeleton.base_model is skeleton else f"{skeleton.base_model_prefix}."
+    base = "" if skeleton.base_model is skeleton else f"{skeleton.base_model_prefix}."
     prefix = _prefix(source, skeleton.base_model)
     wrapper = re.sub(r"[^.]+\.$", "", prefix)
     groups: dict[torch.Tensor, list[str]] = {}
     found = {}
     for name, tensor in skeleton.state_dict(keep_vars=True).items():
         groups.setdefault(tensor, []).append(name)
-        theirs = prefix + name.removeprefix(own) if name.startswith(own) else wrapper + name
+        theirs = prefix + name.removeprefix(base) if name.startswith(base) else wrapper + name
         # A masked-LM head has its bias under two names, of which files keep either.
         twins = [theirs.replace(".decoder.bias", ".bias"), re.sub(r"\.bias$", ".decoder.bias", theirs)]
         if present := [candidate for candidate in (theirs, *twins) if candidate in source.tensors]:
             found[name] = present[0]
-    return Match(skeleton, list(groups.values()), found, prefix)
+    return TensorMatch(skeleton, list(groups.values()), found, prefix)
 
 
-def _prefix(source: Source, base: torch.nn.Module) -> str:
+def _prefix(source: SourceModel, base: torch.nn.Module) -> str:
     shapes = {name: tensor.shape for name, tensor in base.state_dict().items()}
     votes: Counter[str] = Counter()
     for name, tensor in source.tensors.items():
@@ -92,7 +92,5 @@ def _prefix(source: Source, base: torch.nn.Module) -> str:
                 votes[name[:start]] += 1 + (shapes[name[start:]] == tensor.shape)
     (first, most), (second, next_most), *_ = [*votes.most_common(2), ("", 0), ("", 0)]
     if most and most == next_most:
-        raise UserError(
-            f"{source.path} holds two models, under {first!r} and {second!r}.", "Save the one that you want alone."
-        )
+        raise UserError(f"{source.path} holds two models, under {first!r} and {second!r}.", "Save only one of them.")
     return first

@@ -1,38 +1,32 @@
-"""What the writers share."""
+"""Loading tensors in the dtype to write, and checking that what was written loads the same."""
 
-import ctypes
 import math
-import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from pretrain.conversion.source import Stored, checksum, some
+from pretrain.conversion.source import LazyTensor, abridged, checksum
 from pretrain.errors import RunFailed, UserError
 
 
-@dataclass(frozen=True, kw_only=True)
-class Output:
+@dataclass(frozen=True)
+class WriteOptions:
     dtype: torch.dtype = torch.float32
     shard_bytes: int = 5_000_000_000
+    format: str = "transformers"
+    overwrite: bool = False
 
 
-def gather(tensors: Mapping[str, Stored], dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """The largest first, so that its passing copies come while little else is in memory."""
+def load_tensors(tensors: Mapping[str, LazyTensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """The largest first, so that its temporary copies exist while little else is in memory."""
     largest_first = sorted(tensors, key=lambda name: -math.prod(tensors[name].shape))
     values = {name: _cast(tensors[name], dtype) for name in largest_first}
     return {name: values[name] for name in tensors}
 
 
-def return_freed_memory() -> None:
-    """glibc would keep the written weights' pages, beside the ones that loading them again maps."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _cast(stored: Stored, dtype: torch.dtype) -> torch.Tensor:
+def _cast(stored: LazyTensor, dtype: torch.dtype) -> torch.Tensor:
     tensor = stored.read()
     if not tensor.is_floating_point() and stored.name.endswith(".weight"):
         raise UserError(f"{stored.name} holds {tensor.dtype}: it is quantized.", "Convert the model it was made from.")
@@ -53,12 +47,12 @@ def checksums(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[s
 
 def require_same(written: Mapping[str, object], reloaded: Mapping[str, object]) -> None:
     if differing := [name for name in {**written, **reloaded} if written.get(name) != reloaded.get(name)]:
-        raise RunFailed(f"What was written loads differently: {some(differing)}.", "Nothing was kept. Check the disk.")
+        raise RunFailed(f"The output loads differently: {abridged(differing)}.", "It was removed. Check the disk.")
 
 
-def save_and_reload(tensors: Mapping[str, Stored], aliases: Mapping[str, str], file: Path, dtype: torch.dtype) -> None:
+def save_and_reload(tensors: dict[str, LazyTensor], aliases: dict[str, str], file: Path, dtype: torch.dtype) -> None:
     """A file of `torch.save`, in which tied names share their values."""
-    state = gather(tensors, dtype)
+    state = load_tensors(tensors, dtype)
     state |= {alias: state[name] for alias, name in aliases.items()}
     written = checksums(state, dtype)
     try:

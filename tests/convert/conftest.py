@@ -7,7 +7,7 @@ from pretrain.main import main
 
 @pytest.fixture
 def convert(capsys):
-    """Runs the command, and gives its report."""
+    """Runs the command, and returns its report."""
 
     def run(*arguments, **overrides):
         capsys.readouterr()
@@ -21,7 +21,7 @@ def convert(capsys):
 
 @pytest.fixture
 def refusal(capsys):
-    """Runs a command that must fail as a user's mistake, and gives its message."""
+    """Runs a command that must fail as a user's mistake, and returns its message."""
 
     def run(*arguments, **overrides):
         capsys.readouterr()

@@ -9,7 +9,7 @@ import transformers
 
 from tests.support.workspace import PIECES, SHAPE
 
-UNTOLD = {"num_attention_heads": SHAPE["num_attention_heads"], "hidden_act": "gelu"}
+OVERRIDES = {"num_attention_heads": SHAPE["num_attention_heads"], "hidden_act": "gelu"}
 IDS = torch.tensor([[2, 9, 4, 30, 3, 1, 17, 3]])
 SEGMENTS = torch.tensor([[0, 0, 0, 0, 0, 1, 1, 1]])
 
@@ -43,7 +43,7 @@ def assert_same_logits(found, expected, atol):
 
 
 def assert_same_model(found, expected):
-    """Equal weights, and logits that show the config to be the same. A product's last bit depends on its addresses."""
+    """Equal weights, and logits that show the config to be the same. A matmul's last bit depends on its addresses."""
     assert_same_weights(found.state_dict(), expected.state_dict())
     assert_same_logits(found, expected, atol=1e-6)
 

@@ -11,9 +11,16 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from pretrain.conversion import pretrained
+from pretrain.conversion.formats import huggingface
 from pretrain.main import main
-from tests.convert.producers import UNTOLD, assert_same_model, assert_same_weights, load, small_bert, write_vocabulary
+from tests.convert.producers import (
+    OVERRIDES,
+    assert_same_model,
+    assert_same_weights,
+    load,
+    small_bert,
+    write_vocabulary,
+)
 from tests.support.processes import run
 from tests.support.workspace import PIECES, SHAPE, snapshot
 
@@ -47,14 +54,14 @@ def test_a_state_dict_loads_strictly_and_converts_back(model, convert, capsys):
     assert main(["convert", "model", "--to", "state_dict", "weights/model.pt"]) == 0
     assert "46 mapped, 0 dropped, 0 missing" in capsys.readouterr().out
     assert_same_weights(torch.load("weights/model.pt"), model.state_dict())
-    assert "layer_norm_eps" in convert("weights/model.pt", "back", **UNTOLD)["notices"][0]
+    assert "layer_norm_eps" in convert("weights/model.pt", "back", **OVERRIDES)["notices"][0]
     assert_same_model(load("back"), model)
 
 
 def test_values_decide_whether_the_output_layer_is_tied(model, convert):
     untied = small_bert(tie_word_embeddings=False)
     torch.save({"model": untied.state_dict(), "optimizer": {}, "args": argparse.Namespace()}, "ckpt.pt")
-    assert set(convert("ckpt.pt", "out", **UNTOLD)["dropped"]) == {"optimizer", "args"}
+    assert set(convert("ckpt.pt", "out", **OVERRIDES)["dropped"]) == {"optimizer", "args"}
     assert not load("out").config.tie_word_embeddings
     assert_same_model(load("out"), untied)
 
@@ -63,16 +70,16 @@ def test_averaging(model, convert, refusal, tmp_path):
     others = [small_bert(seed=seed, hidden_dropout_prob=0.0) for seed in (1, 2)]
     others[0].save_pretrained("second")
     torch.save(others[1].state_dict(), "third.pt")
-    convert("--average", "model", "second", "third.pt", "mean", **UNTOLD)
+    convert("--average", "model", "second", "third.pt", "mean", **OVERRIDES)
     states = [one.state_dict() for one in (model, *others)]
     torch.testing.assert_close(dict(load("mean").state_dict()), {k: sum(s[k] for s in states) / 3 for k in states[0]})
     assert "--average" in refusal("model", "second", "out")
-    for misfit, cause in [
+    for mismatch, cause in [
         (small_bert(num_attention_heads=4), "num_attention_heads is 4, not 2"),
         (small_bert(transformers.BertForMaskedLM), "the class is BertForMaskedLM"),
     ]:
-        misfit.save_pretrained("misfit")
-        assert cause in refusal("--average", "model", "misfit", "out")
+        mismatch.save_pretrained("mismatch")
+        assert cause in refusal("--average", "model", "mismatch", "out")
     write_vocabulary(tmp_path / "model")
     write_vocabulary(tmp_path / "second", PIECES[::-1])
     assert "tokenizer has other ids" in refusal("--average", "model", "second", "out")
@@ -109,8 +116,8 @@ def test_a_folder_that_loads_differently_is_not_kept(model, monkeypatch, capsys,
         content = (folder / "model.safetensors").read_bytes()
         (folder / "model.safetensors").write_bytes(content[:-4] + bytes([content[-4] ^ 1]) + content[-3:])
 
-    write = pretrained.write_model
-    monkeypatch.setattr(pretrained, "write_model", write_with_a_flipped_bit)
+    write = huggingface.write_model
+    monkeypatch.setattr(huggingface, "write_model", write_with_a_flipped_bit)
     assert main(["convert", "model", "out"]) == 1
     assert "loads differently" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
@@ -130,25 +137,25 @@ def test_mistakes_are_named(model, refusal, tmp_path):
     assert "97 tokens" in refusal("model", "out", "--tokenizer", "vocab.txt")
     (tmp_path / "vocab.txt").unlink()
     state, bias = model.state_dict(), "cls.predictions.transform.dense.bias"
-    for spoilt, cause in [
+    for broken, cause in [
         ({name: tensor for name, tensor in state.items() if name != bias}, f"lacks {bias}"),
         (state | {bias: torch.full((16,), torch.nan)}, "not finite"),
         (state | {bias: torch.full((16,), 1e5)}, "too large for torch.float16"),
         (state | {"bert.pooler.dense.weight": torch.ones(16, 16, dtype=torch.int8)}, "quantized"),
         ({f"{role}.{k}": v for role in ("teacher", "student") for k, v in state.items()}, "holds two models"),
     ]:
-        torch.save(spoilt, "spoilt.pt")
-        assert cause in refusal("spoilt.pt", "out", "--dtype=float16", **UNTOLD)
+        torch.save(broken, "broken.pt")
+        assert cause in refusal("broken.pt", "out", "--dtype=float16", **OVERRIDES)
     assert not (tmp_path / "out").exists()
 
 
-def test_a_roberta_is_never_taken_for_a_bert(model, convert, refusal, tmp_path):
+def test_a_roberta_is_never_mistaken_for_a_bert(model, convert, refusal, tmp_path):
     roberta = small_bert(transformers.RobertaForMaskedLM, type_vocab_size=1)
     torch.save({f"bert.{name}": t for name, t in roberta.roberta.state_dict().items()}, "wrapped.pt")
-    assert "give model_type" in refusal("wrapped.pt", "out", **UNTOLD)
+    assert "give model_type" in refusal("wrapped.pt", "out", **OVERRIDES)
     roberta = small_bert(transformers.RobertaForMaskedLM)
     torch.save(roberta.state_dict(), "pytorch_model.bin")
-    (tmp_path / "config.json").write_text(json.dumps(SHAPE | UNTOLD))  # as before configs named their type
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE | OVERRIDES))  # as before configs named their type
     assert "give model_type" in refusal("pytorch_model.bin", "out")
     convert("pytorch_model.bin", "out", model_type="roberta")
     assert_same_model(load("out"), roberta)
@@ -159,9 +166,9 @@ def test_other_programs_files_beside_the_weights_do_not_block_the_way(model, con
     (tmp_path / "shards" / "config.json").unlink()
     (tmp_path / "shards" / "run.json").write_text("[]")
     (tmp_path / "shards" / "word2vec.model").write_text("no tokenizer")
-    assert "name another in --tokenizer" in refusal("shards", "out", **UNTOLD)
+    assert "name another in --tokenizer" in refusal("shards", "out", **OVERRIDES)
     write_vocabulary(tmp_path)
-    convert("shards", "out", "--tokenizer", "vocab.txt", **UNTOLD)
+    convert("shards", "out", "--tokenizer", "vocab.txt", **OVERRIDES)
     assert_same_model(load("out"), model)
 
 
@@ -183,11 +190,11 @@ class MakesAFolder:
 def test_no_object_is_built_from_a_file(model, convert, refusal, tmp_path, is_zip):
     for content in (model, MakesAFolder(), model.state_dict() | {"more": MakesAFolder()}):
         torch.save(content, "model.pt", _use_new_zipfile_serialization=is_zip)
-        assert "could run code" in refusal("model.pt", "out", **UNTOLD)
+        assert "could run code" in refusal("model.pt", "out", **OVERRIDES)
     torch.save(
         {"state_dict": model.state_dict(), "hook": MakesAFolder()}, "model.pt", _use_new_zipfile_serialization=is_zip
     )
-    assert "hook" in convert("model.pt", "out", **UNTOLD)["dropped"]
+    assert "hook" in convert("model.pt", "out", **OVERRIDES)["dropped"]
     assert not (tmp_path / "made").exists()
 
 
@@ -203,5 +210,5 @@ def test_help_imports_no_torch_and_converting_no_deepspeed(model, tmp_path):
 
 def test_a_config_for_another_model_is_not_believed(model, refusal, tmp_path):
     torch.save(model.state_dict(), "weights.pt")
-    (tmp_path / "bert_config.json").write_text(json.dumps(UNTOLD | {"hidden_size": 32, "num_hidden_layers": 2}))
+    (tmp_path / "bert_config.json").write_text(json.dumps(OVERRIDES | {"hidden_size": 32, "num_hidden_layers": 2}))
     assert "the config asks for" in refusal("weights.pt", "out")

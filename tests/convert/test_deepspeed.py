@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from tests.convert.producers import UNTOLD, assert_same_weights, load, small_bert
+from tests.convert.producers import OVERRIDES, assert_same_weights, load, small_bert
 from tests.support.processes import Job
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ def test_every_stage_converts_exactly_and_a_lost_file_is_named(saved, convert, r
     cases, out = sorted(saved.glob("?-*/")), workspace.folder / "out"
     assert len(cases) == 9
     for case in cases:
-        report = convert(case, out, "--overwrite", **UNTOLD)
+        report = convert(case, out, "--overwrite", **OVERRIDES)
         model = load(out)
         assert_same_weights(model.state_dict(), torch.load(f"{case}.pt"))
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
@@ -36,7 +36,7 @@ def test_every_stage_converts_exactly_and_a_lost_file_is_named(saved, convert, r
         assert ("16-bit" in str(report["notices"])) == (case.name == "0-bf16")
 
     out, tag = workspace.folder / "other", "global_step1"
-    assert "do not tell num_attention_heads or hidden_act" in refusal(saved / "3-bf16", out)
+    assert "do not reveal num_attention_heads or hidden_act" in refusal(saved / "3-bf16", out)
     small_bert(hidden_size=6, intermediate_size=7).config.save_pretrained(saved / "3-bf16")
     assert "vocab_size is 97 by the tensors" in str(
         convert(saved / "3-bf16" / tag, workspace.folder / "tag")["notices"]
@@ -57,13 +57,13 @@ def test_every_stage_converts_exactly_and_a_lost_file_is_named(saved, convert, r
         ("1-fp32", "mp_rank_00_model_states.pt"),
     ]:
         (saved / case / tag / lost).unlink()
-        assert f"lacks {lost}" in refusal(saved / case, out, **UNTOLD)
-    convert(saved / "2-bf16" / tag / "mp_rank_00_model_states.pt", workspace.folder / "rounded", **UNTOLD)
+        assert f"lacks {lost}" in refusal(saved / case, out, **OVERRIDES)
+    convert(saved / "2-bf16" / tag / "mp_rank_00_model_states.pt", workspace.folder / "rounded", **OVERRIDES)
     rounded = {name: tensor.bfloat16().float() for name, tensor in torch.load(saved / "2-bf16.pt").items()}
     assert_same_weights(load(workspace.folder / "rounded").state_dict(), rounded)
     shard = saved / "2-fp32" / tag / "zero_pp_rank_1_mp_rank_00_optim_states.pt"
     shard.write_bytes(shard.read_bytes()[:-500])
-    assert f"{shard} is incomplete" in refusal(saved / "2-fp32", out, **UNTOLD)
+    assert f"{shard} is incomplete" in refusal(saved / "2-fp32", out, **OVERRIDES)
     shutil.copy(shard, saved / "0-fp32" / tag / "mp_rank_01_model_states.pt")
-    assert "tensor, pipeline or expert" in refusal(saved / "0-fp32", out, **UNTOLD)
+    assert "tensor, pipeline or expert" in refusal(saved / "0-fp32", out, **OVERRIDES)
     assert not out.exists()

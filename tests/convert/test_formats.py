@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.convert.producers import (
-    UNTOLD,
+    OVERRIDES,
     assert_same_logits,
     assert_same_model,
     assert_same_weights,
@@ -126,7 +126,7 @@ def test_uer_models_that_are_no_stock_bert_are_refused(convert, refusal, tmp_pat
     (uer / "config.json").unlink()
     assert "num_attention_heads" in refusal(uer, out)
     torch.save(state | {"encoder.layer_norm.gamma": torch.ones(16)}, uer / "model.bin")
-    assert "encoder.layer_norm.gamma" in refusal(uer, out, **UNTOLD)
+    assert "encoder.layer_norm.gamma" in refusal(uer, out, **OVERRIDES)
     small_bert(transformers.RobertaForMaskedLM).save_pretrained(tmp_path / "roberta")
     assert "no counterpart in UER" in refusal(tmp_path / "roberta", out, "--to", "uer")
 
@@ -147,7 +147,7 @@ def test_a_pytorch_pretrained_bert_folder(convert, refusal, tmp_path):
 def test_a_oneflow_snapshot(convert, refusal, tmp_path, has_meta):
     model, out = small_bert(layer_norm_eps=1e-5), tmp_path / "out"
     folder = write_oneflow(model, tmp_path / "snapshot_last_snapshot", has_meta)
-    assert "do not tell num_attention_heads," in refusal(folder, out)
+    assert "do not reveal num_attention_heads," in refusal(folder, out)
     report = convert(folder, out, num_attention_heads=2)
     assert_same_model(load(out), model)
     assert sorted([*report["mapped"], *report["dropped"]]) == sorted(path.name for path in folder.glob("*/"))
@@ -163,13 +163,13 @@ def test_a_gluonnlp_file(convert, refusal, tmp_path):
     model, out = small_bert(), tmp_path / "out"
     file = write_gluon(model, tmp_path / "gluon" / "0000010.params")
     write_vocabulary(file.parent)
-    assert "do not tell hidden_act" in refusal(file, out, num_attention_heads=2)
-    convert(file.parent, out, **UNTOLD)
+    assert "do not reveal hidden_act" in refusal(file, out, num_attention_heads=2)
+    convert(file.parent, out, **OVERRIDES)
     assert_same_weights(load(out).state_dict(), model.state_dict())
-    report = convert(write_gluon(model, file, without="classifier"), out, "--overwrite", **UNTOLD)
+    report = convert(write_gluon(model, file, without="classifier"), out, "--overwrite", **OVERRIDES)
     assert report["missing"] == ["cls.seq_relationship.weight", "cls.seq_relationship.bias"]
     file.write_bytes(file.read_bytes()[:5000])
-    assert f"{file} is incomplete" in refusal(file, out, "--overwrite", **UNTOLD)
+    assert f"{file} is incomplete" in refusal(file, out, "--overwrite", **OVERRIDES)
 
 
 @pytest.mark.parametrize("name", ["BertForTokenClassification", "NomicBertForMaskedLM", "GPT2LMHeadModel"])

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from pretrain import UserError
 from pretrain.checkpoints.format import Checkpoint, describe_file, manifest_for
 from pretrain.objectives import OBJECTIVES
-from tests.convert.producers import UNTOLD, assert_same_weights, load, small_bert, write_gluon, write_pretrained_bert
+from tests.convert.producers import OVERRIDES, assert_same_weights, load, small_bert, write_gluon, write_pretrained_bert
 from tests.support.objectives import settings_for, small
 from tests.support.workspace import PIECES, ROOT, StopAfter, snapshot
 
@@ -47,7 +47,7 @@ def test_a_checkpoint_converts_to_what_its_run_exported(workspace, convert, obje
         assert model_files(out) == model_files(run / "model")
 
 
-def test_the_card_has_the_runs_figures_and_nothing_private(workspace, convert, refusal):
+def test_the_card_has_the_runs_metrics_and_nothing_private(workspace, convert, refusal):
     workspace.train(steps=4, eval_every=4, checkpoint__every=2)
     run, out = workspace.folder / "run", workspace.folder / "out"
     convert(run, out)
@@ -56,12 +56,12 @@ def test_the_card_has_the_runs_figures_and_nothing_private(workspace, convert, r
         workspace.series(key="tokens"),
         workspace.series(key="eval_loss"),
     )
-    for row in ("Objective | mlm", "Steps | 4", f"Tokens seen | {tokens[-1]:,}", f"Held-out loss | {loss[-1]:.4f}"):
+    for row in ("Objective | mlm", "Steps | 4", f"Tokens seen | {tokens[-1]:,}", f"Validation loss | {loss[-1]:.4f}"):
         assert f"| {row} |" in card
     assert "/" not in card and "corpus.jsonl" not in card
     convert("--average", *sorted((run / "checkpoints").iterdir()), out, "--overwrite")
     card = (out / "README.md").read_text()
-    assert "mean of 2 checkpoints, at steps 2; 4" in card and "Held-out" not in card
+    assert "mean of 2 checkpoints, at steps 2; 4" in card and "Validation" not in card
     assert "would remove the run" in refusal(out, run, "--overwrite")
     assert "is a part of the run" in refusal(run / "checkpoints" / "step-2", run / "model", "--overwrite")
     assert "is a part of the run" in refusal(
@@ -112,7 +112,7 @@ def test_a_foreign_source_is_converted_once_and_not_needed_to_resume(workspace, 
     model, converted = small_bert(), workspace.folder / "cache" / "converted"
     model.save_pretrained(workspace.folder / "stock")
     file = write_gluon(model, workspace.folder / "gluon" / "0000010.params")
-    settings = {"model__overrides": UNTOLD | {"max_position_embeddings": 32}, "steps": 3}
+    settings = {"model__overrides": OVERRIDES | {"max_position_embeddings": 32}, "steps": 3}
     with pytest.raises(UserError, match=r"give model\.overrides"):
         workspace.train(model__name=file, model__overrides={})
     with pytest.raises(UserError, match=r"has no tokenizer"):

@@ -14,7 +14,7 @@ from tests.convert.producers import IDS, small_bert
 CASES = [(stage, precision) for stage in range(4) for precision in ("fp32", "bf16")] + [(1, "bf16-fp32-gradients")]
 
 
-class ModelTransform(torch.nn.Module):
+class Wrapper(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.network = small_bert(hidden_size=6, intermediate_size=7, vocab_size=97)  # sizes that two ranks must pad
@@ -27,7 +27,7 @@ class ModelTransform(torch.nn.Module):
 
 
 def train(stage, precision, folder):
-    model = ModelTransform()
+    model = Wrapper()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [{"params": [p for p in trained if p.ndim == axes], "weight_decay": 0.1 * axes} for axes in (2, 1)]
     zero = {

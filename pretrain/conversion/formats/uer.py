@@ -1,4 +1,4 @@
-"""UER's `.bin` files, in the names of before and after July 2023."""
+"""UER's `.bin` files, with the tensor names of before and after July 2023."""
 
 import json
 import math
@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from pretrain.conversion import state_dict
+from pretrain.conversion.formats import state_dict
 from pretrain.conversion.model_config import Overrides
-from pretrain.conversion.source import Source, Stored
-from pretrain.conversion.stock_model import Model, fit
-from pretrain.conversion.writing import Output, require_same, save_and_reload
+from pretrain.conversion.source import LazyTensor, SourceModel
+from pretrain.conversion.stock_model import StockModel, to_stock_model
+from pretrain.conversion.writing import WriteOptions, require_same, save_and_reload
 from pretrain.errors import UserError
 from pretrain.tokenization.tokenizer import save_tokenizer
 
@@ -25,7 +25,7 @@ _IN_A_LAYER = {
     "feed_forward.linear_2": "output.dense",
     "layer_norm_2": "output.LayerNorm",
 }
-_TODAY = {
+_MODULES = {
     "embedding.word.embedding": "bert.embeddings.word_embeddings",
     "embedding.pos.embedding": "bert.embeddings.position_embeddings",
     "embedding.seg.embedding": "bert.embeddings.token_type_embeddings",
@@ -36,7 +36,7 @@ _TODAY = {
     "target.sp.linear_1": "bert.pooler.dense",
     "target.sp.linear_2": "cls.seq_relationship",
 }
-_FORMERLY = {
+_OLD_NAMES = {
     "embedding.word_embedding": "embedding.word.embedding",
     "embedding.position_embedding": "embedding.pos.embedding",
     "embedding.segment_embedding": "embedding.seg.embedding",
@@ -68,56 +68,50 @@ _EPSILON = 1e-12
 
 def find(path: Path) -> Path | None:
     file = state_dict.find(path)
-    return file if file and has_its_names(state_dict.read_tensors(file, {})) else None
+    return file if file and has_uer_names(state_dict.read_tensors(file, {})) else None
 
 
-def has_its_names(names: Iterable[str]) -> bool:
+def has_uer_names(names: Iterable[str]) -> bool:
     return any(re.match(r"(module\.)?embedding\.word[._]embedding\.", name) for name in names)
 
 
-def read(file: Path, _tokenizer: Any = None) -> Source:
+def read(file: Path, _tokenizer: Any = None) -> SourceModel:
     return translate(state_dict.read(file))
 
 
-def translate(source: Source) -> Source:
+def translate(source: SourceModel) -> SourceModel:
     """From UER's names, config and arithmetic to those of transformers."""
     source.fields = {"model_type": "bert", "layer_norm_eps": _EPSILON} | _fields_of(source)
-    modules = _TODAY | {former: _TODAY[today] for former, today in _FORMERLY.items()}
+    modules = _MODULES | {former: _MODULES[today] for former, today in _OLD_NAMES.items()}
     modules = {re.escape(theirs): ours for theirs, ours in modules.items()}
     for theirs, ours in _IN_A_LAYER.items():
         modules[rf"encoder\.transformer\.(\d+)\.{re.escape(theirs)}"] = rf"bert.encoder.layer.\1.{ours}"
     rules = {rf"(?:module\.)?{theirs}\.(?P<kind>\w+)": rf"{ours}.\g<kind>" for theirs, ours in modules.items()}
-    source.rename(rules, vital=r"(module\.)?(embedding|encoder|decoder)\.|.*compactor")
+    source.rename(rules, required=r"(module\.)?(embedding|encoder|decoder)\.|.*compactor")
     for name, tensor in source.tensors.items():
         if name.endswith("LayerNorm.weight"):
             source.tensors[name] = _rescaled(tensor, power=1)
         elif name == _SEGMENTS:  # whose first row is for padding
-            source.tensors[name] = tensor.changed(
-                lambda rows: rows[1:].clone(), (tensor.shape[0] - 1, tensor.shape[-1])
-            )
+            source.tensors[name] = tensor.map(lambda t: t[1:].clone(), (tensor.shape[0] - 1, tensor.shape[-1]))
     return source
 
 
-def _rescaled(gain: Stored, power: int) -> Stored:
-    """UER's LayerNorm divides by the unbiased deviation, which is larger than PyTorch's by a constant factor."""
-    return gain.changed(lambda values: (values.double() * math.sqrt(1 - 1 / len(values)) ** power).float())
+def _rescaled(gain: LazyTensor, power: int) -> LazyTensor:
+    """UER's LayerNorm uses the unbiased standard deviation, which exceeds PyTorch's by a constant factor."""
+    return gain.map(lambda values: (values.double() * math.sqrt(1 - 1 / len(values)) ** power).float())
 
 
-def _fields_of(source: Source) -> dict[str, Any]:
+def _fields_of(source: SourceModel) -> dict[str, Any]:
     theirs = source.fields
     if "num_attention_heads" in theirs:
-        return theirs  # a config in the words of transformers
-    odd = [
-        key
-        for key, value in theirs.items()
-        if value != _STOCK.get(key, value) or (re.fullmatch(_SWITCHES, key) and value)
-    ]
+        return theirs  # already a transformers config
+    odd = [k for k, value in theirs.items() if value != _STOCK.get(k, value) or (re.fullmatch(_SWITCHES, k) and value)]
     odd += ["embedding"] * ("sinusoidal" in str(theirs.get("embedding")))
     odd += ["hidden_act"] * (str(theirs.get("hidden_act", "gelu")) not in _ACTIVATIONS)
     if odd:
         raise UserError(
-            f"The config of {source.path} has {odd[0]}: {json.dumps(theirs[odd[0]])}, so it is no stock BERT.",
-            "Only a post-LayerNorm BERT with learnt positions converts from UER.",
+            f"The config of {source.path} has {odd[0]}: {json.dumps(theirs[odd[0]])}, so it is not a stock BERT.",
+            "Only a post-LayerNorm BERT with absolute position embeddings converts from UER.",
         )
     names = _FIELDS | {"layer_norm_eps": "layer_norm_eps"}
     fields = {ours: theirs[key] for key, ours in names.items() if key in theirs}
@@ -126,7 +120,7 @@ def _fields_of(source: Source) -> dict[str, Any]:
     return fields | ({"hidden_act": _ACTIVATIONS[theirs["hidden_act"]]} if "hidden_act" in theirs else {})
 
 
-def write(model: Model, folder: Path, output: Output) -> dict[str, str]:
+def write(model: StockModel, folder: Path, options: WriteOptions) -> dict[str, str]:
     config, tokenizer = model.config, model.source.tokenizer
     names = _their_names(model)
     fields = _their_config(model, names)
@@ -138,24 +132,24 @@ def write(model: Model, folder: Path, output: Output) -> dict[str, str]:
             aliases[theirs] = names[first]
         elif name.endswith("token_type_embeddings.weight"):
             rows = (0, 0, 1, 2 - config.type_vocab_size)
-            tensors[theirs] = tensor.changed(lambda table, rows=rows: torch.nn.functional.pad(table, rows))  # type: ignore[misc]
+            tensors[theirs] = tensor.map(lambda table, rows=rows: torch.nn.functional.pad(table, rows))  # type: ignore[misc]
         else:
             tensors[theirs] = _rescaled(tensor, power=-1) if theirs.endswith(".gamma") else tensor
     folder.mkdir()
-    save_and_reload(tensors, aliases, folder / "model.bin", output.dtype)
+    save_and_reload(tensors, aliases, folder / "model.bin", options.dtype)
     (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
     if tokenizer is not None:
         save_tokenizer(tokenizer, folder)  # which records the casing
         pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
         lines = (pieces.get(index, f"[unused-{index}]") + "\n" for index in range(config.vocab_size))
         (folder / "vocab.txt").write_text("".join(lines), encoding="utf-8")  # UER sizes its model by this file
-    back = fit(read(folder / "model.bin"), Overrides()).config
+    back = to_stock_model(read(folder / "model.bin"), Overrides()).config
     require_same(*({name: getattr(either, name) for name in _FIELDS.values()} for either in (config, back)))
     return {model.aliases.get(name, name): theirs for name, theirs in reversed(names.items())}
 
 
-def _their_names(model: Model) -> dict[str, str]:
-    modules = {ours: theirs for theirs, ours in _TODAY.items()}
+def _their_names(model: StockModel) -> dict[str, str]:
+    modules = {ours: theirs for theirs, ours in _MODULES.items()}
     for n in range(getattr(model.config, "num_hidden_layers", 0)):
         modules |= {f"bert.encoder.layer.{n}.{o}": f"encoder.transformer.{n}.{t}" for t, o in _IN_A_LAYER.items()}
     names = {}
@@ -166,17 +160,13 @@ def _their_names(model: Model) -> dict[str, str]:
     return names
 
 
-def _their_config(model: Model, names: Mapping[str, str]) -> dict[str, Any]:
+def _their_config(model: StockModel, names: Mapping[str, str]) -> dict[str, Any]:
     config = model.config
     activations = {ours: theirs for theirs, ours in _ACTIVATIONS.items()} | {"gelu_pytorch_tanh": "gelu_fast"}
-    if (
-        config.model_type != "bert"
-        or config.is_decoder
-        or config.type_vocab_size > 2
-        or config.hidden_act not in activations
-    ):
+    is_bert_encoder = config.model_type == "bert" and not config.is_decoder
+    if not is_bert_encoder or config.type_vocab_size > 2 or config.hidden_act not in activations:
         raise UserError(
-            f"This {model.model_class.__name__} has no counterpart in UER.",
+            f"This {model.class_name} has no counterpart in UER.",
             f"--to uer takes a BERT encoder with at most two segments, and {', '.join(activations)} as hidden_act.",
         )
     has_pairs = "target.sp.linear_2.weight" in names.values()
@@ -184,6 +174,6 @@ def _their_config(model: Model, names: Mapping[str, str]) -> dict[str, Any]:
     fields |= {"emb_size": config.hidden_size, "hidden_act": activations[config.hidden_act]}
     fields |= {"embedding": ["word", "pos", "seg"], "target": ["mlm", "sp"] if has_pairs else ["mlm"]}
     if config.layer_norm_eps != _EPSILON:
-        fields["layer_norm_eps"] = config.layer_norm_eps  # for the way back
+        fields["layer_norm_eps"] = config.layer_norm_eps  # for converting back
         model.source.notices.append(f"UER has no layer_norm_eps of {config.layer_norm_eps}: its results will differ.")
     return fields | {"data_processor": "bert" if has_pairs else "mlm"}

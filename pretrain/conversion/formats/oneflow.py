@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pretrain.conversion.sidecar_files import look_beside
-from pretrain.conversion.source import OPTIMIZER_STATE, Source, Stored
+from pretrain.conversion.sidecar_files import add_sidecars
+from pretrain.conversion.source import OPTIMIZER_STATE, LazyTensor, SourceModel
 from pretrain.errors import UserError
 from pretrain.storage.text import read_text
 from pretrain.storage.torch_files import damaged, read_values
@@ -27,9 +27,9 @@ def find(path: Path) -> Path | None:
     return path if any(path.glob("bert-e*-*/out")) else None
 
 
-def read(folder: Path, _tokenizer: Any = None) -> Source:
+def read(folder: Path, _tokenizer: Any = None) -> SourceModel:
     fields = {"model_type": "bert", "hidden_act": "gelu", "layer_norm_eps": 1e-5}
-    source = Source(path=folder, tensors={}, files=[], fields=fields)
+    source = SourceModel(folder, fields=fields)
     if not (folder / "snapshot_done").exists():
         if any(folder.glob("System-*")):
             raise damaged(folder, "it lacks snapshot_done, which training writes last")
@@ -43,8 +43,8 @@ def read(folder: Path, _tokenizer: Any = None) -> Source:
             source.files.append(variable / "out")
         else:
             source.dropped[variable.name] = OPTIMIZER_STATE if _VARIABLE.match(variable.name) else "no part of BERT"
-    source.rename(_RULES, vital=r"bert\.")
-    return look_beside(source, folder, folder.resolve().parent)
+    source.rename(_RULES, required=r"bert\.")
+    return add_sidecars(source, folder, folder.resolve().parent)
 
 
 def _count(variable: Path) -> int:
@@ -52,11 +52,11 @@ def _count(variable: Path) -> int:
         raise UserError(f"{variable.parent} lacks {variable.name}/out.", "Copy the snapshot again.")
     size = (variable / "out").stat().st_size
     if not size or size % 4:
-        raise damaged(variable / "out", f"{size:,} bytes are no float32 values")
+        raise damaged(variable / "out", f"{size:,} bytes are not float32 values")
     return size // 4
 
 
-def _stored(variable: Path, width: int) -> Stored:
+def _stored(variable: Path, width: int) -> LazyTensor:
     name, count = variable.name, _count(variable)
     if (variable / "meta").is_file():  # early snapshots have none
         meta = read_text(variable / "meta")
@@ -64,12 +64,12 @@ def _stored(variable: Path, width: int) -> Stored:
             raise UserError(f"{variable / 'meta'} names another type than kFloat.", "Only float32 snapshots convert.")
         if (expected := math.prod(map(int, re.findall(r"dim:\s*(\d+)", meta)))) != count:
             raise damaged(variable / "out", f"it has {count:,} values instead of {expected:,}")
-    stored = Stored(name, (count,), lambda: read_values(variable / "out", 0, count, torch.float32))
+    stored = LazyTensor(name, (count,), lambda: read_values(variable / "out", 0, count, torch.float32))
     if name.endswith(("bias", "gamma", "beta")):
         return stored
     if count % width:
-        raise damaged(variable / "out", f"its {count:,} values make no rows of {width:,}")
+        raise damaged(variable / "out", f"its {count:,} values do not form rows of {width:,}")
     shape = (width, count // width) if name.endswith("intermediate-dense-weight") else (count // width, width)
-    if name.endswith("-weight"):  # inputs by outputs
-        return stored.changed(lambda values: values.view(shape).T.contiguous(), shape[::-1])
-    return stored.changed(lambda values: values.view(shape), shape)
+    if name.endswith("-weight"):  # stored as (in, out)
+        return stored.map(lambda values: values.view(shape).T.contiguous(), shape[::-1])
+    return stored.map(lambda values: values.view(shape), shape)

@@ -1,24 +1,26 @@
-"""Folders of `transformers`, here or on the hub."""
+"""Folders of `transformers`, local or on the hub."""
 
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors.torch import load_file
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.utils import cached_file
 
+from pretrain.conversion.formats.state_dict import read_tensors
 from pretrain.conversion.model_card import model_card
 from pretrain.conversion.model_config import Overrides, make_config
-from pretrain.conversion.sidecar_files import look_beside
-from pretrain.conversion.source import Source, Stored, from_safetensors, some
-from pretrain.conversion.state_dict import read_tensors
-from pretrain.conversion.stock_model import Model
+from pretrain.conversion.sidecar_files import add_sidecars
+from pretrain.conversion.source import LazyTensor, SourceModel, abridged, from_safetensors
+from pretrain.conversion.stock_model import StockModel
 from pretrain.conversion.tensor_matching import stated_class
-from pretrain.conversion.writing import Output, checksums, gather, require_same, return_freed_memory
+from pretrain.conversion.writing import WriteOptions, checksums, load_tensors, require_same
 from pretrain.data.store.prepared import TARGET_TOKENIZER
+from pretrain.engine.memory.release import empty_device_cache
 from pretrain.errors import UserError, brief
 from pretrain.models.exporting import save_weights, write_model
 from pretrain.storage.text import read_json
@@ -39,16 +41,16 @@ def is_loadable(folder: Path) -> bool:
     return (folder / "config.json").is_file() and any((folder / name).is_file() for name in _WEIGHTS)
 
 
-def read(folder: Path, _tokenizer: Any = None) -> Source:
+def read(folder: Path, _tokenizer: Any = None) -> SourceModel:
     weights = next(folder / name for name in _WEIGHTS if (folder / name).is_file())
-    source = Source(path=folder, tensors={}, files=[weights], attachments=attachments_in(folder))
+    source = SourceModel(folder, files=[weights], attachments=attachments_in(folder))
     shards = _shards(weights)
     if lost := [shard.name for shard in shards if not shard.is_file()]:
-        raise UserError(f"{folder} lacks {some(lost)}, which {weights.name} lists.", "Copy the folder again.")
+        raise UserError(f"{folder} lacks {abridged(lost)}, which {weights.name} lists.", "Copy the folder again.")
     for shard in shards:
         source.tensors |= read_tensors(shard, source.dropped)
     source.files += [*shards, *source.attachments]
-    look_beside(source, folder)
+    add_sidecars(source, folder)
     source.has_own_config = "model_type" in source.fields
     if source.has_own_config and get_checkpoint_conversion_mapping(str(source.fields["model_type"])):
         _read_through_transformers(source)
@@ -66,7 +68,7 @@ def attachments_in(folder: Path) -> list[Path]:
 
 
 def download(name: str) -> Path:
-    """The hub's own copy of a model's config, weights and tokenizer."""
+    """Fetch a model's config, weights and tokenizer into the hub's cache, and return that folder."""
 
     def fetch(file: str) -> str | None:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
@@ -80,22 +82,20 @@ def download(name: str) -> Path:
         with suppress(UserError):  # a model without one gets a notice
             load_tokenizer(name)
     except Exception as error:  # the hub client has many errors of its own
-        raise UserError(
-            f"{name} is no path here, and cannot be fetched from the hub: {brief(error)}", "Check the name."
-        ) from error
+        raise UserError(f"{name} is no local path, and the hub says: {brief(error)}", "Check the name.") from error
     return folder
 
 
 def _shards(weights: Path) -> list[Path]:
     if weights.suffix != ".json":
         return [weights]
-    places = read_json(weights).get("weight_map")
-    if not isinstance(places, dict):
+    weight_map = read_json(weights).get("weight_map")
+    if not isinstance(weight_map, dict):
         raise UserError(f"{weights} has no weight_map.", "Copy the folder again.")
-    return [weights.parent / name for name in sorted(set(map(str, places.values())))]
+    return [weights.parent / name for name in sorted(set(map(str, weight_map.values())))]
 
 
-def _read_through_transformers(source: Source) -> None:
+def _read_through_transformers(source: SourceModel) -> None:
     """For the few families whose files hold other tensors than their models, such as fused projections."""
     config = make_config(source, Overrides())
     try:
@@ -105,21 +105,21 @@ def _read_through_transformers(source: Source) -> None:
     except Exception as error:  # each weight format has errors of its own
         raise UserError(f"Cannot load {source.path}: {brief(error)}", "Check that its config describes it.") from error
     loaded = {name: tensor for name, tensor in model.state_dict().items() if name not in report["missing_keys"]}
-    source.tensors = {name: Stored(name, tuple(tensor.shape), tensor.detach) for name, tensor in loaded.items()}
+    source.tensors = {name: LazyTensor(name, tuple(tensor.shape), tensor.detach) for name, tensor in loaded.items()}
     source.dropped |= dict.fromkeys(sorted(report["unexpected_keys"]), f"no place in {type(model).__name__}")
 
 
-def write(model: Model, folder: Path, output: Output) -> dict[str, str]:
+def write(model: StockModel, folder: Path, options: WriteOptions) -> dict[str, str]:
     source, names = model.source, {name: name for name in model.weights if name not in model.computed}
     folder.mkdir()
-    _write_and_reload(model, folder, source.tokenizer, output)
+    _write_and_reload(model, folder, source.tokenizer, options)
     if model.generator:
-        _write_and_reload(model.generator, folder / GENERATOR, source.tokenizer, output)
+        _write_and_reload(model.generator, folder / GENERATOR, source.tokenizer, options)
         names |= {f"{GENERATOR}/{name}": f"{GENERATOR}/{name}" for name in model.generator.weights}
     if source.classifier:
-        head = gather(source.classifier, output.dtype)
+        head = load_tensors(source.classifier, options.dtype)
         save_weights(head, folder / CLASSIFIER_FILE)
-        require_same(checksums(head, output.dtype), checksums(load_file(folder / CLASSIFIER_FILE), output.dtype))
+        require_same(checksums(head, options.dtype), checksums(load_file(folder / CLASSIFIER_FILE), options.dtype))
         names |= {f"{CLASSIFIER_FILE}/{name}": f"{CLASSIFIER_FILE}/{name}" for name in head}
     for attachment in source.attachments:
         for file in sorted(attachment.iterdir()) if attachment.is_dir() else [attachment]:
@@ -128,19 +128,19 @@ def write(model: Model, folder: Path, output: Output) -> dict[str, str]:
             shutil.copyfile(file, copy)
     if source.tokenizer is not None:
         require_same(source.tokenizer.get_vocab(), load_tokenizer(str(folder)).get_vocab())
-    (folder / "README.md").write_text(model_card(model, output.dtype), encoding="utf-8")
+    (folder / "README.md").write_text(model_card(model, options.dtype), encoding="utf-8")
     return names
 
 
-def _write_and_reload(model: Model, folder: Path, tokenizer: Any, output: Output) -> None:
-    dtype, weights = output.dtype, gather(model.weights, output.dtype)
+def _write_and_reload(model: StockModel, folder: Path, tokenizer: Any, options: WriteOptions) -> None:
+    dtype, weights = options.dtype, load_tensors(model.weights, options.dtype)
     written = checksums(weights, dtype)
     written |= {alias: written[name] for alias, name in model.aliases.items()}
     absent = {*model.missing, *model.computed}
-    options: dict[str, Any] = {"dtype": dtype, "shard_bytes": output.shard_bytes, "absent": absent - weights.keys()}
-    write_model(folder, model.model_class, model.config, weights, tokenizer, **options)
+    sizes: dict[str, Any] = {"dtype": dtype, "shard_bytes": options.shard_bytes}
+    write_model(folder, model.model_class, model.config, weights, tokenizer, absent=absent - weights.keys(), **sizes)
     del weights
-    return_freed_memory()
+    empty_device_cache(torch.device("cpu"))  # else the freed pages would stay resident while the copy is reloaded
     reloaded = model.model_class.from_pretrained(folder, dtype=dtype)  # type: ignore[attr-defined]
     stored = {name: tensor for name, tensor in reloaded.state_dict().items() if name not in absent}
     require_same({name: value for name, value in written.items() if name not in absent}, checksums(stored, dtype))

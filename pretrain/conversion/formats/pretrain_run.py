@@ -1,4 +1,4 @@
-"""Our own runs and checkpoints, which give what the run would export at that step."""
+"""Our own runs and checkpoints, which convert to what the run would export at that step."""
 
 import functools
 from pathlib import Path
@@ -7,10 +7,10 @@ from typing import Any
 from pretrain.checkpoints.format import MANIFEST, Checkpoint
 from pretrain.checkpoints.history import CheckpointHistory
 from pretrain.compress.merging import GATE, Saved, merge_checkpoint
-from pretrain.conversion import pretrained
+from pretrain.conversion.formats import huggingface
 from pretrain.conversion.model_config import Overrides, make_config
-from pretrain.conversion.sidecar_files import look_beside
-from pretrain.conversion.source import MERGED, OPTIMIZER_STATE, Source, Stored, checksum, from_safetensors
+from pretrain.conversion.sidecar_files import add_sidecars
+from pretrain.conversion.source import MERGED, OPTIMIZER_STATE, LazyTensor, SourceModel, checksum, from_safetensors
 from pretrain.distributed import ALONE
 from pretrain.engine.state import WEIGHT
 from pretrain.errors import UserError
@@ -19,17 +19,17 @@ from pretrain.objectives import OBJECTIVES
 from pretrain.storage.text import read_json
 
 _RUN_MARKER = "run.json"
-_WORDS = "electra.embeddings.word_embeddings.weight"
+_EMBEDDINGS = "electra.embeddings.word_embeddings.weight"
 
 
 def is_ours(folder: Path) -> bool:
-    """A run or a checkpoint, whole or not."""
+    """A run or a checkpoint, complete or not."""
     has_checkpoint_files = (folder / MANIFEST).is_file() or any(folder.glob("rank-*-*.safetensors"))
     return has_checkpoint_files or bool(_marker(folder) or CheckpointHistory(folder).steps())
 
 
-def owns(folder: Path, path: Path) -> bool:
-    """Whether the folder is a checkpoint that the path lies in, or a run whose model that is."""
+def belongs_to_run(folder: Path, path: Path) -> bool:
+    """Whether the folder is a checkpoint that contains the path, or a run whose model/ does."""
     return (folder / MANIFEST).is_file() or (path.is_relative_to(folder / "model") and bool(_marker(folder)))
 
 
@@ -46,15 +46,15 @@ def _marker(run: Path) -> dict[str, Any]:
 
 
 def final_state(model_folder: Path) -> dict[str, Any] | None:
-    """If it is the `model/` of a run that has finished."""
+    """The run's last state, if the folder is the `model/` of a finished run."""
     folder = model_folder.resolve()
     return _marker(folder.parent).get("finished") if folder.name == "model" and folder.is_dir() else None
 
 
-def read(folder: Path, _tokenizer: Any = None) -> Source:
-    """For a run, its final model, or else its newest checkpoint that is whole."""
-    if final_state(folder / "model") and pretrained.find(folder / "model"):
-        return pretrained.read(folder / "model")
+def read(folder: Path, _tokenizer: Any = None) -> SourceModel:
+    """For a run, its final model, or else its newest intact checkpoint."""
+    if final_state(folder / "model") and huggingface.find(folder / "model"):
+        return huggingface.read(folder / "model")
     if not (_marker(folder) or CheckpointHistory(folder).steps()):
         return read_checkpoint(Checkpoint.open_verified(folder, ALONE))
     if checkpoint := CheckpointHistory(folder).newest_intact(ALONE):
@@ -62,52 +62,52 @@ def read(folder: Path, _tokenizer: Any = None) -> Source:
     raise UserError(f"{folder} is a run without a checkpoint or a model.", "Wait for its first checkpoint.")
 
 
-def read_checkpoint(checkpoint: Checkpoint) -> Source:
+def read_checkpoint(checkpoint: Checkpoint) -> SourceModel:
     folder, identity = checkpoint.path, checkpoint.state.identity
-    source = Source(path=folder, tensors={}, files=sorted(folder.iterdir()), has_own_config=True, is_exact=True)
+    source = SourceModel(folder, files=sorted(folder.iterdir()), has_own_config=True, is_exact=True)
     source.run = checkpoint.state.to_json()
     for key, shape in checkpoint.shapes.items():
         kind, _, name = key.partition("/")
         if kind == WEIGHT:
-            source.tensors[name] = Stored(key, shape, functools.partial(checkpoint.read_whole, key))
+            source.tensors[name] = LazyTensor(key, shape, functools.partial(checkpoint.read_whole, key))
         else:
             source.dropped[key] = OPTIMIZER_STATE
     if (folder / UNTRAINED_FILE).is_file():
         source.tensors |= from_safetensors(folder / UNTRAINED_FILE)
-    look_beside(source, folder)
-    # A user's objective is never imported, as its name comes from the file: the tensors tell its class.
+    add_sidecars(source, folder)
+    # A user's objective is never imported, as its name comes from the file: the tensors decide the class.
     objective = OBJECTIVES.get(identity["optimizer"]["objective.name"])
     source.fields["architectures"] = objective and [objective.model_class(make_config(source, Overrides())).__name__]
     if checkpoint.state.is_compressing:
-        _narrow(source, checkpoint)
-    _to_stock_model(source, identity)
-    source.attachments = pretrained.attachments_in(folder)
+        _merge_compactors(source, checkpoint)
+    _split_off_extras(source, identity)
+    source.attachments = huggingface.attachments_in(folder)
     return source
 
 
-def _narrow(source: Source, checkpoint: Checkpoint) -> None:
+def _merge_compactors(source: SourceModel, checkpoint: Checkpoint) -> None:
     config, weights = merge_checkpoint(checkpoint)
     source.fields |= config.to_diff_dict() | {"architectures": source.fields["architectures"]}
     gates = Saved(checkpoint, GATE)
-    source.channels = {name: checksum(own) for name, own in gates.items()}
+    source.channels = {name: checksum(gate) for name, gate in gates.items()}
     merged = [tensor.name for name, tensor in source.tensors.items() if name not in weights]
     source.dropped |= dict.fromkeys([*merged, *(f"{GATE}/{name}" for name in gates)], MERGED)
-    source.tensors = {name: Stored(f"{WEIGHT}/{name}", tuple(t.shape), t.contiguous) for name, t in weights.items()}
+    source.tensors = {name: LazyTensor(f"{WEIGHT}/{name}", tuple(t.shape), t.contiguous) for name, t in weights.items()}
 
 
-def _to_stock_model(source: Source, identity: dict[str, Any]) -> None:
-    """Take out whatever was trained beside the stock model. A tensor that stays without a place is refused."""
+def _split_off_extras(source: SourceModel, identity: dict[str, Any]) -> None:
+    """Take out whatever was trained beside the stock model. Any other extra tensor is refused later."""
     source.classifier = take_extra(source.tensors, "classifier")
     if generator := take_extra(source.tensors, "generator"):
-        own = source.tensors[_WORDS]
+        embeddings = source.tensors[_EMBEDDINGS]
         if identity.get("heads", {}).get("objective.disentangled"):
-            source.tensors[_WORDS] = own.changed(lambda difference: difference + generator[_WORDS].read())
-        generator.setdefault(_WORDS, own)
-        source.generator = Source(path=source.path, tensors=generator, files=[], has_own_config=True, is_exact=True)
+            source.tensors[_EMBEDDINGS] = embeddings.map(lambda difference: difference + generator[_EMBEDDINGS].read())
+        generator.setdefault(_EMBEDDINGS, embeddings)
+        source.generator = SourceModel(source.path, generator, has_own_config=True, is_exact=True)
         source.generator.fields = source.fields | _generator_fields(source.fields, generator)
 
 
-def _generator_fields(fields: dict[str, Any], tensors: dict[str, Stored]) -> dict[str, Any]:
+def _generator_fields(fields: dict[str, Any], tensors: dict[str, LazyTensor]) -> dict[str, Any]:
     """A generator is the model with fewer heads of the same size."""
     feed_forward = [tensor for name, tensor in tensors.items() if name.endswith("intermediate.dense.weight")]
     inner, width = feed_forward[0].shape
