@@ -4,35 +4,27 @@ import json
 import sys
 from collections.abc import Sequence
 
-from jsonargparse import ArgumentError, ArgumentParser
-
-from pretrain.errors import UserError, brief
-from pretrain.migrate import PROGRAMS, migrate
-from pretrain.migrate.draft import shown
-
-_USAGE = "pretrain migrate [--json] SOURCE -- OLD COMMAND LINE"
+from pretrain.commands.flags import PlainParser
+from pretrain.migrate.draft import one_line
+from pretrain.migrate.programs import PROGRAMS, migrate
 
 
-def parser() -> ArgumentParser:
-    made = ArgumentParser(prog="pretrain migrate", usage=_USAGE, description=__doc__, exit_on_error=False)
+def parser() -> PlainParser:
+    made = PlainParser("pretrain migrate [--json] SOURCE -- OLD COMMAND LINE", __doc__)
     titles = "; ".join(f"{name}: {program.TITLE}" for name, program in PROGRAMS.items())
     made.add_argument("source", choices=list(PROGRAMS), metavar="SOURCE", help=titles)
-    made.add_argument("--json", action="store_true", help="Print one JSON object.")
     return made
 
 
 def run(arguments: Sequence[str]) -> int:
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    try:
-        flags = parser().parse_args(list(arguments[:end]))
-    except ArgumentError as error:
-        raise UserError(brief(error), f"Write `{_USAGE}`, where SOURCE is one of {', '.join(PROGRAMS)}.") from None
+    flags = parser().parse_args(arguments[:end])
     draft = migrate(flags.source, arguments[end + 1 :])
-    warnings = list(map(shown, draft.warnings))
+    warnings = list(map(one_line, draft.warnings))
     if flags.json:
         print(json.dumps({"experiment": draft.settings, "no_effect": draft.without_effect, "warnings": warnings}))
         return 0
     print(draft.as_yaml(), end="")
-    for warning in [] if sys.stdout.isatty() else warnings:  # else they would only be in the file
+    for warning in [] if sys.stdout.isatty() else warnings:  # when redirected, they would be only in the file
         print(f"Warning: {warning}", file=sys.stderr)
     return 0

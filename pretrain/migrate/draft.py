@@ -1,4 +1,4 @@
-"""An experiment in the making, which knows the flags behind each setting, and its YAML."""
+"""An experiment that records the old flags behind each setting, and prints them as comments in its YAML."""
 
 import argparse
 import math
@@ -12,8 +12,8 @@ import yaml
 
 from pretrain.config.experiment import Experiment
 from pretrain.errors import redact
+from pretrain.migrate.command_line import CommandLine
 from pretrain.migrate.flags import Flag, read_flags
-from pretrain.migrate.pasted import CommandLine
 from pretrain.storage.text import printable
 
 _PLAIN = re.compile(r"[A-Za-z][A-Za-z0-9_./-]*")
@@ -25,7 +25,7 @@ class _Setting:
     comment: str = ""
 
 
-class Draft:
+class ExperimentDraft:
     def __init__(self, title: str, table: Mapping[str, Flag], line: CommandLine) -> None:
         self._title, self._table, self.line = title, table, line
         self.given, self.warnings = read_flags(table, line.arguments)
@@ -38,13 +38,13 @@ class Draft:
         if line.script.endswith(".sh"):
             self.warn(f"The flags inside {line.script} are not read. Paste the Python command that it runs.")
         elif line.launcher and not line.script:
-            self.warn(f"No script follows {line.launcher[0]}, so the words before the first flag are passed over.")
+            self.warn(f"No script follows {line.launcher[0]}, so the words before the first flag are skipped.")
         for name, value in self.given.items():
             if re.search(r"\$[{(A-Za-z_]", str(value)):
                 self.warn(f"--{name} holds a shell variable, which is not expanded here.")
 
     def set(self, key: str, value: Any, *flags: str, note: str = "") -> None:
-        """`flags` are those that the value follows from."""
+        """`flags` are the old flags that the value is derived from."""
         self._used.update(flags)
         cited = ", ".join(self._cite(name) for name in flags if self._is_worth_citing(name))
         *path, name = key.split(".")
@@ -53,14 +53,14 @@ class Draft:
             section = section.setdefault(part, {})
         section[name] = _Setting(value, ": ".join(filter(None, [cited, note])))
 
-    def take(self, key: str, flag: str, note: str = "") -> None:
+    def copy(self, key: str, flag: str, note: str = "") -> None:
         self.set(key, getattr(self.old, flag), flag, note=note)
 
     def ignore(self, flag: str, why: str) -> None:
         self._ignored[flag] = why
 
     def warn(self, text: str) -> None:
-        """Of something that the user has to look at before training."""
+        """For something that the user has to check before training."""
         self.warnings.append(text)
 
     def require(self, flag: str, key: str) -> bool:
@@ -100,14 +100,14 @@ class Draft:
         return f"{text} (config file)" if name in self.from_file else f"--{text} (default)"
 
 
-def shown(text: str) -> str:
-    """On one line, so that no value can end a comment."""
+def one_line(text: str) -> str:
+    """Escapes line breaks, so that no value can end a comment."""
     return printable(redact(text))
 
 
 def _paragraph(text: str, start: str) -> list[str]:
     wrapper = textwrap.TextWrapper(120, start, "#".ljust(len(start)), break_long_words=False, break_on_hyphens=False)
-    return wrapper.wrap(shown(text))
+    return wrapper.wrap(one_line(text))
 
 
 def _values(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _lines(section: Mapping[str, Any], indent: str = "") -> Iterator[str]:
     for name, entry in section.items():
         setting = entry if isinstance(entry, _Setting) else _Setting(entry)
         value, start = setting.value, f"{indent}{_inline(name)}:"
-        comment = f"  # {shown(setting.comment)}" if setting.comment else ""
+        comment = f"  # {one_line(setting.comment)}" if setting.comment else ""
         if isinstance(value, dict) and value:
             yield start + comment
             yield from _lines(value, indent + "  ")

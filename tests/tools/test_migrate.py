@@ -13,7 +13,7 @@ from pretrain.config.parsing import experiment_from_text
 from pretrain.config.validation import validate
 from pretrain.engine.schedules import Schedule
 from pretrain.main import main
-from pretrain.migrate import PROGRAMS, migrate
+from pretrain.migrate.programs import PROGRAMS, migrate
 
 HEADINGS = {"Med-UniC": "cxrbert", "GluonNLP": "gluon", "pytorch": "pregenerated", "OneFlow": "oneflow", "UER": "uer"}
 # Between them, these switch on everything that another flag depends on.
@@ -194,6 +194,18 @@ def test_flags_keep_their_real_meaning(source, line, expected):
     loaded(draft)
 
 
+@pytest.mark.parametrize("flag", ["--whole_word_masking", "--span_masking --span_geo_prob 0.3 --span_max_length 4", ""])
+def test_only_objectives_that_mask_get_masking_keys(flag):
+    for objective in "bert albert mlm cls_mlm t5 bart lm bilm prefixlm mt gsg cls".split():
+        draft = migrated("uer", f"--data_processor {objective} {flag}")
+        loaded(draft)
+        if objective in "lm bilm prefixlm mt gsg cls".split():
+            assert setting(draft, "objective") == {"name": objective}
+            assert {word for word in flag.split() if word.startswith("--")} <= draft.without_effect.keys()
+        else:
+            assert setting(draft, "objective.masking")
+
+
 @pytest.mark.parametrize(
     ("source", "line", "done"),
     [
@@ -202,7 +214,7 @@ def test_flags_keep_their_real_meaning(source, line, expected):
         ("oneflow", "--iter_num 100 --learning_rate 0.5 --warmup_proportion 0.2 --model_load_dir o/snapshot_40/", 40),
     ],
 )
-def test_the_rates_are_those_of_the_old_formula(source, line, done):
+def test_the_learning_rates_are_those_of_the_old_formula(source, line, done):
     experiment = loaded(migrated(source, line))
     schedule = Schedule(experiment, Duration(experiment.steps, "steps"))
     old = [0.5 * (step / 20 if step < 20 else 1 - step / 100) for step in range(done, 100)]
@@ -233,13 +245,13 @@ def test_a_command_line_is_taken_as_it_is_pasted(words):
         ("uer", "--encoder lstm", "encoder lstm cannot be kept"),
         ("uer", "--dataset_path '$DATA/a.pt'", "shell variable"),
         ("uer", "bash pretrain.sh", "inside pretrain.sh are not read"),
-        ("uer", "--deepspeed --deepspeed_config s3://me:hunter2@bucket/ds.json", "is not at hand"),
+        ("uer", "--deepspeed --deepspeed_config s3://me:hunter2@bucket/ds.json", "was not found"),
         ("gluon", "--model bert_6_768_12", "twelve layers"),
-        ("gluon", "--optimizer nadam", "no equal"),
+        ("gluon", "--optimizer nadam", "no equivalent"),
         ("pregenerated", "--local_rank=0", "number of processes"),
     ],
 )
-def test_what_needs_a_look_is_in_the_file_and_on_the_screen(capsys, source, line, warning):
+def test_a_warning_is_in_the_file_and_on_the_screen(capsys, source, line, warning):
     assert main(["migrate", source, "--", *shlex.split(line)]) == 0
     printed, said = capsys.readouterr()
     comments = " ".join(re.findall(r"#\s+(.*)", printed))
@@ -251,9 +263,9 @@ def test_what_needs_a_look_is_in_the_file_and_on_the_screen(capsys, source, line
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("ure -- --seed 1", "one of cxrbert, gluon"),
+        ("ure -- --seed 1", "invalid choice: 'ure'"),
         ("uer --seed 1", "SOURCE -- OLD"),
-        ("uer -- --batch_size many", "--batch_size: 'many' is not a whole number"),
+        ("uer -- --batch_size many", "--batch_size: 'many' is not an integer"),
         ("uer -- --learning_rate nan", "--learning_rate: 'nan' is not a number"),
         ("uer -- --vocab_path caf\udce9", "not UTF-8"),
         ("uer -- --s 1", "ambiguous"),
@@ -317,9 +329,9 @@ def test_flags_beat_uers_config_file_which_beats_the_defaults(tmp_path):
             migrated("uer", "--config_path 'a b.json'")
 
 
-def test_the_entries_that_uer_overruled_leave_its_deepspeed_json(tmp_path):
+def test_the_entries_that_uer_overrode_leave_its_deepspeed_json(tmp_path):
     kept = {"zero_optimization": {"stage": 2}, "gradient_clipping": 0.5}
-    overruled = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam", "params": {"lr": 1e-5}}}
-    for entries, expected in ((kept, "ds.json"), (kept | overruled, kept)):
+    overridden = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam", "params": {"lr": 1e-5}}}
+    for entries, expected in ((kept, "ds.json"), (kept | overridden, kept)):
         (tmp_path / "ds.json").write_text(json.dumps(entries))
         assert loaded(migrated("uer", "--deepspeed --deepspeed_config ds.json")).deepspeed == expected

@@ -11,7 +11,7 @@ from tests.support.workspace import PIECES, SHAPE
 
 
 def train(workspace, capsys, source, line, *flags):
-    """Gives the exported model's config."""
+    """Returns the exported model's config."""
     capsys.readouterr()
     assert main(["migrate", source, "--", *shlex.split(line)]) == 0
     (workspace.folder / "run.yaml").write_text(capsys.readouterr().out)

@@ -1,14 +1,14 @@
-"""The family of transformers that is nearest to a model which UER put together from options."""
+"""The family of transformers that is closest to a model which UER built from options."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from pretrain.migrate import common
-from pretrain.migrate.draft import Draft
-from pretrain.migrate.uer_flags import TRAITS
+from pretrain.migrate import paths
+from pretrain.migrate.draft import ExperimentDraft
+from pretrain.migrate.programs.uer_flags import ARCHITECTURE_FLAGS
 
 _ACTIVATIONS = {"gelu_fast": "gelu_new"}
-_DECODER_TRAITS = ("tgt_embedding", "share_embedding")
+_DECODER_OPTIONS = ("tgt_embedding", "share_embedding")
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class _Family:
     preset: str
     fields: dict[str, str]
     """For a key of UER's, the fields of the config that take its value."""
-    traits: dict[str, Any]
+    options: dict[str, Any]
     """Where it differs from UER's defaults."""
 
 
@@ -50,26 +50,18 @@ _T5 = {
     "relative_attention_buckets_num": "relative_attention_num_buckets",
     "dropout": "dropout_rate",
 }
+_ALBERT_OPTIONS = {"factorized_embedding_parameterization": True, "parameter_sharing": True}
 _PRE_NORM = {"layernorm_positioning": "pre", "remove_embedding_layernorm": True}
 
 
-def _with_decoder(embedding: str, **traits: Any) -> dict[str, Any]:
-    return {
-        "decoder": "transformer",
-        "embedding": embedding,
-        "tgt_embedding": embedding,
-        "share_embedding": True,
-    } | traits
+def _with_decoder(embedding: str, **options: Any) -> dict[str, Any]:
+    return dict(decoder="transformer", embedding=embedding, tgt_embedding=embedding, share_embedding=True, **options)
 
 
 _FAMILIES = {
     "bert": _Family("bert-base", _BERT, {}),
     "prenorm-bert": _Family("prenorm-bert-base", _BERT, _PRE_NORM),
-    "albert": _Family(
-        "albert-base",
-        _BERT | {"emb_size": "embedding_size"},
-        {"factorized_embedding_parameterization": True, "parameter_sharing": True},
-    ),
+    "albert": _Family("albert-base", _BERT | {"emb_size": "embedding_size"}, _ALBERT_OPTIONS),
     "gpt2": _Family(
         "gpt2-base", _GPT2 | {"dropout": "embd_pdrop attn_pdrop resid_pdrop"}, _PRE_NORM | {"embedding": "word_pos"}
     ),
@@ -85,28 +77,27 @@ _FAMILIES = {
 }
 
 
-def translate_model(draft: Draft, is_config_known: bool) -> None:
+def translate_model(draft: ExperimentDraft, is_config_known: bool) -> None:
     old = draft.old
     name = _family_name(draft)
     family = _FAMILIES[name]
-    kept = _kept_traits(draft, name)
+    kept = _supported_options(draft, name)
     if old.pretrained_model_path:
-        draft.set(
-            "model.name", common.as_path(old.pretrained_model_path), "pretrained_model_path", "config_path", *kept
-        )
+        checkpoint = paths.explicit(old.pretrained_model_path)
+        draft.set("model.name", checkpoint, "pretrained_model_path", "config_path", *kept)
         if name != "bert":
             draft.warn(f"Of UER's checkpoints only BERT's are read. Name a {family.preset} of transformers instead.")
     else:
         draft.set("model.name", family.preset, "config_path", *kept, note="random weights")
         if old.deep_init:
-            draft.take("model.deep_init", "deep_init")
-    # A checkpoint tells its own sizes, which a guess must not contradict.
+            draft.copy("model.deep_init", "deep_init")
+    # A checkpoint determines its sizes, which a guess must not contradict.
     guessed = set() if is_config_known or not old.pretrained_model_path else draft.from_file | {"max_seq_length"}
     for key, fields in family.fields.items():
         if (value := getattr(old, key)) is not None and key not in guessed - draft.given.keys():
             for field in fields.split():
                 draft.set(f"model.overrides.{field}", _ACTIVATIONS.get(value, value), key)
-    draft.take("model.overrides.tie_word_embeddings", "tie_weights", "" if old.tie_weights else "no --tie_weights")
+    draft.copy("model.overrides.tie_word_embeddings", "tie_weights", "" if old.tie_weights else "no --tie_weights")
     if name == "t5":
         activation = (old.hidden_act or "relu").removesuffix("_fast")
         gated = "gated-" * (old.feed_forward == "gated")
@@ -117,7 +108,7 @@ def translate_model(draft: Draft, is_config_known: bool) -> None:
             draft.warn(f"The config's {key} is {getattr(old, key)}, but in a {family.preset} it is {usual}.")
 
 
-def _family_name(draft: Draft) -> str:
+def _family_name(draft: ExperimentDraft) -> str:
     old = draft.old
     if old.data_processor in ("bart", "gsg", "mt", "t5"):
         return old.data_processor
@@ -129,25 +120,25 @@ def _family_name(draft: Draft) -> str:
     return "prenorm-bert" if is_pre_norm and old.data_processor != "prefixlm" else "bert"  # which has to be packed
 
 
-def _kept_traits(draft: Draft, name: str) -> list[str]:
-    """Those that were asked for and that the family has. It warns of the others."""
+def _supported_options(draft: ExperimentDraft, name: str) -> list[str]:
+    """The given options that the family supports. Each other one gets a warning."""
     old, family = draft.old, _FAMILIES[name]
     masks = {"lm": "causal", "bilm": "causal", "prefixlm": "causal_with_prefix"}
-    fixed = {trait: flag.default for trait, flag in TRAITS.items()} | family.traits
+    fixed = {option: flag.default for option, flag in ARCHITECTURE_FLAGS.items()} | family.options
     fixed |= {"mask": masks.get(old.data_processor, "fully_visible")}
     fixed |= {"feed_forward": old.feed_forward} if name == "t5" else {}
     fixed |= {"share_embedding": False} if name == "mt" and (old.tgt_vocab_path or old.tgt_spm_model_path) else {}
     kept = []
-    for trait in (trait for trait in TRAITS if trait in draft.given or trait in draft.from_file):
-        value = getattr(old, trait)
+    for option in (option for option in ARCHITECTURE_FLAGS if option in draft.given or option in draft.from_file):
+        value = getattr(old, option)
         value = "_".join(value) if isinstance(value, list) else value
-        if value == fixed[trait]:
-            kept.append(trait)
-        elif trait in _DECODER_TRAITS and not fixed["decoder"]:
-            draft.ignore(trait, "The model has no decoder.")
+        if value == fixed[option]:
+            kept.append(option)
+        elif option in _DECODER_OPTIONS and not fixed["decoder"]:
+            draft.ignore(option, "The model has no decoder.")
         else:
-            draft.ignore(trait, "No stock model for this objective has it.")
-            has = f"whose {trait} is {fixed[trait]}" if isinstance(fixed[trait], str) else "which lacks it"
-            asked = trait if value is True else f"{trait} {value}"
-            draft.warn(f"This is another model: {asked} cannot be kept. It trains a {family.preset}, {has}.")
-    return [trait for trait in kept if trait in draft.given]
+            draft.ignore(option, "No stock model for this objective has it.")
+            has = f"whose {option} is {fixed[option]}" if isinstance(fixed[option], str) else "which lacks it"
+            asked = option if value is True else f"{option} {value}"
+            draft.warn(f"The model differs: {asked} cannot be kept. It trains a {family.preset}, {has}.")
+    return [option for option in kept if option in draft.given]

@@ -27,8 +27,8 @@ class CommandLine:
         words = [word.strip("\r\n") for word in words if not word or word.strip().strip("\\")]
         words = [word.lstrip() if word.lstrip().startswith("--") else word for word in words]
         words = [re.sub("^--local-rank", "--local_rank", word) for word in words]
-        if (place := _place_of_script(words)) is not None:
-            launcher, script, rest = words[:place], words[place], words[place + 1 :]
+        if (index := _script_index(words)) is not None:
+            launcher, script, rest = words[:index], words[index], words[index + 1 :]
         else:
             launcher = list(itertools.takewhile(lambda word: not word.startswith("--"), words))
             script, rest = "", words[len(launcher) :]
@@ -36,7 +36,7 @@ class CommandLine:
 
     @property
     def processes(self) -> int | None:
-        """How many the launcher starts on all hosts, if its flags tell."""
+        """How many processes the launcher starts on all hosts, if its flags say."""
         nodes = self._number("--nnodes", "--num_nodes", "--nodes")
         if per_node := self._number("--nproc_per_node", "--nproc", "--num_gpus"):
             return per_node * (nodes or 1)
@@ -47,7 +47,7 @@ class CommandLine:
 
     @property
     def hosts(self) -> int | None:
-        """How many MPI's or Horovod's list names."""
+        """The number of hosts in MPI's or Horovod's host list."""
         listed = self._value("-H", "-host", "--host", "--hosts")
         return len({host.partition(":")[0] for host in listed.split(",")}) if listed else None
 
@@ -63,8 +63,8 @@ class CommandLine:
         return ""
 
 
-def _place_of_script(words: list[str]) -> int | None:
-    """The first Python file that is no launcher, else the first shell script."""
+def _script_index(words: list[str]) -> int | None:
+    """The first Python file that is not a launcher, else the first shell script."""
     if words and words[0].startswith("--"):
         return None
     scripts = [word for word in words if word.endswith((".py", ".sh")) and not word.endswith("launch.py")]
@@ -72,7 +72,7 @@ def _place_of_script(words: list[str]) -> int | None:
 
 
 def _split(text: str) -> list[str]:
-    """A whole command in one pair of quotes."""
+    """Split a command that was pasted inside one pair of quotes."""
     lines = [line for line in text.lstrip("\ufeff").splitlines() if not line.lstrip().startswith("#")]
     try:
         return shlex.split(" ".join(line.rstrip().removesuffix("\\") for line in lines))
