@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # DeepSpeed's own runner, over pdsh:  launch/pdsh.sh hosts run.yaml
 # pdsh passes arguments through a shell, so this takes a file and no flags. Do not interrupt it on hosts that you
-# share: the runner then ends every DeepSpeed job there. `pretrain launch` has neither fault.
+# share: the runner then kills every DeepSpeed job there. `pretrain launch` has neither problem.
 # Put variables that the ranks need, such as AWS_* and WANDB_*, in .deepspeed_env, without blank lines or comments.
 set -euo pipefail
 

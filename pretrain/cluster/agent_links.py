@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,13 +13,14 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 from pretrain.cluster.agent import MARK
-from pretrain.cluster.environment import carried_variables
+from pretrain.cluster.environment import forwarded_variables
 from pretrain.cluster.hostfile import Host
 
-Event = tuple["AgentLink", dict[str, Any]]
+Event = tuple["AgentLink", str, dict[str, Any]]
 
 _SSH = ["ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=5", "-oServerAliveCountMax=6"]
 _SSH_FAILED = 255
@@ -29,81 +31,69 @@ _SECONDS_TO_END = 10
 class AgentLink:
     def __init__(self, host: Host, greeting: dict[str, Any], events: "queue.SimpleQueue[Event]") -> None:
         self.host = host
-        self.ready: dict[str, Any] | None = None
-        """The agent's introduction."""
+        self.info: dict[str, Any] = {}
+        """What the agent said about its host. Empty if it did not answer."""
         self._noise: deque[str] = deque(maxlen=3)
-        self._process: subprocess.Popen[str] | None = None
-        try:
-            # In a session of its own, so that Ctrl-C reaches only the supervisor, which stops the ranks in order.
-            self._process = subprocess.Popen(
-                _command(host),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-                start_new_session=True,
-            )
-        except OSError as error:
-            self._noise.append(f"cannot run {error.filename}: {error.strerror}")
+        # In a new session, so that Ctrl-C reaches only the supervisor, which stops the ranks cleanly.
+        self._process: Any = subprocess.Popen(
+            _command(host), stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True, errors="replace", start_new_session=True
+        )
         threading.Thread(target=self._listen, args=(events,), daemon=True).start()
         self.send(greeting)
 
     @property
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         return " ".join(self._noise)[-400:] or "no answer"
 
     @property
     def remedy(self) -> str:
-        """For a host that did not introduce itself."""
-        if not self.host.is_local and (not self._process or self._process.poll() in (None, _SSH_FAILED)):
-            return f"`ssh {self.host.name} true` must work without asking anything."
+        """For a host that did not answer."""
+        if not self.host.is_local and (self._process.poll() in (None, _SSH_FAILED) or not shutil.which("ssh")):
+            return f"`ssh {self.host.name} true` must work without a prompt."
         return f"Each host needs the folder {Path.cwd()}, and pretrain installed for {sys.executable}."
 
     def send(self, message: dict[str, Any]) -> None:
-        if self._process and self._process.stdin:
-            with suppress(OSError, ValueError):  # its end is reported as an event
-                print(json.dumps(message), file=self._process.stdin, flush=True)
+        with suppress(OSError, ValueError):  # a dead agent is reported as an event
+            print(json.dumps(message), file=self._process.stdin, flush=True)
 
     def hang_up(self) -> None:
         self.send({"do": "kill"})
-        if self._process and self._process.stdin:
-            with suppress(OSError):
-                self._process.stdin.close()
+        with suppress(OSError):
+            self._process.stdin.close()
 
     def await_end(self, deadline: float) -> None:
-        if self._process:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(max(0, deadline - time.monotonic()))
-            self._process.kill()
-            self._process.wait()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, deadline - time.monotonic()))
+        self._process.kill()
+        self._process.wait()
 
     def _listen(self, events: "queue.SimpleQueue[Event]") -> None:
-        for line in self._process.stdout if self._process and self._process.stdout else ():
+        for line in self._process.stdout:
             noise, is_event, message = line.partition(MARK)
-            if is_event and message.endswith("}\n"):
-                events.put((self, json.loads(message)))
+            if is_event and message.endswith("}]\n"):
+                kind, fields = json.loads(message)
+                events.put((self, kind, fields))
             elif noise.strip():
                 self._noise.append(noise.strip())
-        if self._process:
-            self._process.wait()
-        events.put((self, {"event": "closed"}))
+        self._process.wait()
+        events.put((self, "closed", {}))
 
 
 class AgentLinks:
-    """Agents on all hosts. Closing ends them, with their ranks."""
+    """Agents on all hosts. Closing the links ends the agents and their ranks."""
 
     def __init__(self, hosts: Sequence[Host], wants_gpus: bool, inspect: str | None = None) -> None:
         """Returns once each host has answered or failed to. `inspect` is an experiment for the doctor to check."""
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        greeting = {"variables": carried_variables(), "inspect": inspect}
+        greeting = {"variables": forwarded_variables(), "inspect": inspect}
         self.all = [AgentLink(h, greeting | {"count_gpus": wants_gpus and not h.slots}, self.events) for h in hosts]
         waiting, deadline = set(self.all), time.monotonic() + _SECONDS_TO_ANSWER
         with suppress(queue.Empty):
             while waiting:
-                link, event = self.events.get(timeout=max(0, deadline - time.monotonic()))
-                link.ready = event if event["event"] == "ready" else None
+                link, kind, event = self.events.get(timeout=max(0, deadline - time.monotonic()))
+                link.info = event if kind == "ready" else {}
                 waiting.discard(link)
+        self.answering = [link for link in self.all if link.info]
 
     def close(self) -> None:
         for link in self.all:
@@ -118,4 +108,5 @@ def _command(host: Host) -> list[str]:
     if host.is_local:
         return agent
     paths = [f"{name}={os.environ[name]}" for name in ("PYTHONPATH", "LD_LIBRARY_PATH") if name in os.environ]
-    return [*_SSH, "--", host.name, f"cd {shlex.quote(str(Path.cwd()))} && exec env {shlex.join([*paths, *agent])}"]
+    remote = f"cd {shlex.quote(str(Path.cwd()))} && exec env {shlex.join([*paths, *agent])}"
+    return ["/usr/bin/env", *_SSH, "--", host.name, remote]  # through env, a missing ssh is an ordinary failure

@@ -4,7 +4,6 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from pretrain.config.experiment import Experiment
 from pretrain.errors import UserError
@@ -21,16 +20,13 @@ class CloudStart:
     nodes: int
     ranks_per_node: int | None
     arguments: list[str]
-    """Those that describe the experiment."""
+    """The arguments that describe the experiment."""
     ignored: list[str]
     """The names of the platform's other flags. Their values may be secret."""
 
 
-def is_cloud_start(arguments: Sequence[str]) -> bool:
-    return any(word.partition("=")[0] == "--init_method" for word in arguments)
-
-
-def read_cloud_start(arguments: Sequence[str]) -> CloudStart:
+def read_cloud_start(arguments: Sequence[str]) -> CloudStart | None:
+    """None if no platform started this process."""
     groups: list[list[str]] = []
     for word in arguments:
         if word.startswith("--") or not groups:
@@ -39,27 +35,26 @@ def read_cloud_start(arguments: Sequence[str]) -> CloudStart:
     platform, ours, ignored = {}, [], []
     for first, *rest in groups:
         name, _, value = first.removeprefix("--").partition("=")
-        if name in _FLAGS:
+        if name in _FLAGS and first.startswith("--"):
             platform[name] = value or " ".join(rest)
         elif re.split(r"[.+]", name)[0] in _OURS:
             ours += [first, *rest]
         else:
             ignored.append(f"--{name}")
+    if "init_method" not in platform:
+        return None
 
     def count(name: str, least: int) -> int | None:
         if name in platform and not (platform[name].isdecimal() and int(platform[name]) >= least):
-            raise UserError(f"--{name} is {platform[name]!r}.", f"It must be a whole number of at least {least}.")
+            raise UserError(f"--{name} is {platform[name]!r}.", f"It must be an integer of at least {least}.")
         return int(platform[name]) if name in platform else None
 
-    if not re.fullmatch(r"tcp://(\[[\w:]+\]|[\w.-]+):[1-9]\d{0,4}/?", platform["init_method"]):
-        raise UserError(f"--init_method is {platform['init_method']!r}.", "Write tcp://HOST:PORT.")
+    master = re.fullmatch(r"tcp://(\[[\w:]+\]|[\w.-]+):([1-9]\d{0,4})/?", platform["init_method"])
+    if not master or int(master[2]) > 65535:
+        raise UserError(f"--init_method is {platform['init_method']!r}.", "Write tcp://HOST:PORT, with a valid port.")
     node, size, per_node = count("rank", 0) or 0, count("world_size", 1), count("nproc_per_node", 1)
     nodes = count("nnodes", 1) or size or 1
-    # Platforms count --world_size in nodes and people in ranks, so --nnodes decides where it is given.
+    # Platforms count --world_size in nodes and people count it in ranks, so --nnodes wins if it is given.
     if node >= nodes:
         raise UserError(f"--rank is {node}, but there are {nodes} nodes.", "It is this node's number, from 0.")
-    master = urlsplit(platform["init_method"])
-    try:
-        return CloudStart(str(master.hostname), master.port or 0, node, nodes, per_node, ours, ignored)
-    except ValueError:
-        raise UserError(f"--init_method is {platform['init_method']!r}.", "A port is at most 65535.") from None
+    return CloudStart(master[1].strip("[]").lower(), int(master[2]), node, nodes, per_node, ours, ignored)

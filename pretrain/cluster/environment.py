@@ -1,4 +1,4 @@
-"""The variables that ranks on other hosts need."""
+"""The environment variables that are forwarded to ranks on other hosts."""
 
 import os
 import re
@@ -14,13 +14,13 @@ _PREFIXES = tuple(
     WANDB_ MLFLOW_ DATABRICKS_ HTTP_PROXY HTTPS_PROXY NO_PROXY
     """.split()
 )
-_OF_ONE_HOST = {"CUDA_VISIBLE_DEVICES", "WANDB_SERVICE"}
+_HOST_SPECIFIC = {"CUDA_VISIBLE_DEVICES", "WANDB_SERVICE"}
 _FILE = ".deepspeed_env"
 
 
-def carried_variables() -> dict[str, str]:
-    """Those of the libraries in use, then the lines of `.deepspeed_env` at home and in the working folder."""
-    variables = {k: v for k, v in os.environ.items() if k.upper().startswith(_PREFIXES) and k not in _OF_ONE_HOST}
+def forwarded_variables() -> dict[str, str]:
+    """The libraries' variables, overridden by `.deepspeed_env` in the home folder and then in the working folder."""
+    variables = {k: v for k, v in os.environ.items() if k.upper().startswith(_PREFIXES) and k not in _HOST_SPECIFIC}
     for path in filter(Path.is_file, (Path.home() / _FILE, Path(_FILE))):
         for number, line in enumerate(map(str.strip, read_text(path).split("\n")), start=1):
             if match := re.fullmatch(r"""(?:export +)?(\w+)=(["']?)(.*)\2""", line):

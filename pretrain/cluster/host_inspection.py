@@ -13,7 +13,7 @@ import torch
 from pretrain.config.experiment import Experiment, as_list
 from pretrain.config.parsing import experiment_from_text
 from pretrain.data.file_patterns import find_files, named_sets
-from pretrain.distributed.gpus import check_gpu, expects_gpu, require_cuda
+from pretrain.distributed.gpus import expects_gpu, require_cuda
 from pretrain.engine.hardware import fastest_dtype
 from pretrain.engine.settings import DTYPE_NAMES
 from pretrain.errors import PretrainError, UserError
@@ -24,7 +24,7 @@ from pretrain.storage.visibility import existing_parent
 
 
 def inspect_host(experiment_text: str) -> dict[str, Any]:
-    """What is installed, and for each check a finding with a remedy, which is empty if it passed."""
+    """The installed versions, and each check's finding and remedy. The remedy is empty if the check passed."""
     experiment = experiment_from_text(experiment_text)
     checks: dict[str, Callable[[Experiment], str]] = {"devices": _devices, "interfaces": _interfaces}
     checks |= {"data": _data} if experiment.data.train else {}
@@ -42,8 +42,6 @@ def inspect_host(experiment_text: str) -> dict[str, Any]:
 def _devices(experiment: Experiment) -> str:
     if expects_gpu(experiment.device):
         require_cuda()
-        for index in range(torch.cuda.device_count()):
-            check_gpu(torch.device("cuda", index))
         card, precision = torch.cuda.get_device_properties(0), DTYPE_NAMES[fastest_dtype(torch.device("cuda"))]
         return f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 2**30:.0f} GiB, {precision}"
     return f"CPU, {os.cpu_count()} cores, {DTYPE_NAMES[fastest_dtype(torch.device('cpu'))]}"
@@ -52,15 +50,9 @@ def _devices(experiment: Experiment) -> str:
 def _interfaces(_: Experiment) -> str:
     up = [name for name, state in psutil.net_if_stats().items() if state.isup]
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        wanted = os.environ.get(variable, "")
-        if (
-            wanted
-            and wanted[0] != "^"
-            and not any(name.startswith(tuple(wanted.lstrip("=").split(","))) for name in up)
-        ):
-            raise UserError(
-                f"{variable} is {wanted}, but only {', '.join(up)} are up.", "Name one of those, or unset it."
-            )
+        wanted = os.environ.get(variable) or "^"  # a leading ^ lists interfaces to avoid
+        if wanted[0] != "^" and not any(name.startswith(tuple(wanted.lstrip("=").split(","))) for name in up):
+            raise UserError(f"{variable} is {wanted}, but only {', '.join(up)} are up.", "Name one, or unset it.")
     return ", ".join(up)
 
 
@@ -76,7 +68,5 @@ def _output(experiment: Experiment) -> str:
         return f"answers, with {len(RemoteFolder(str(experiment.output)).names()):,} files"
     parent = existing_parent(Path(str(experiment.output)).expanduser())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise UserError(
-            f"{parent} is not a folder that can be written.", "Choose another output, or mend its permissions."
-        )
+        raise UserError(f"{parent} is not a writable folder.", "Choose another output, or fix its permissions.")
     return f"{parent} is writable, {shutil.disk_usage(parent).free / 2**30:,.0f} GiB free"

@@ -31,9 +31,7 @@ def read_hostfile(path: Path) -> list[Host]:
         if not (match := _LINE.fullmatch(entry)):
             raise UserError(f"{path}, line {number}: cannot read {entry[:80]!r}.", "Write `host1 slots=8`.")
         if match[1] in hosts:
-            raise UserError(
-                f"{path}, line {number}: {match[1]} is listed twice.", "Give it one line, with all its slots."
-            )
+            raise UserError(f"{path}, line {number}: {match[1]} is listed twice.", "Merge its slots into one line.")
         hosts[match[1]] = Host(match[1], int(match[2]) if match[2] else None)
     if not hosts:
         raise UserError(f"{path} lists no host.", "Write a line like `host1 slots=8` for each.")

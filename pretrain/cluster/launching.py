@@ -1,4 +1,4 @@
-"""Running a job on a list of hosts, again after a failure if so asked."""
+"""Running a job on a list of hosts, and restarting it after a failure if asked to."""
 
 import time
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from contextlib import closing
 import torch
 
 from pretrain.cluster.agent_links import AgentLinks
-from pretrain.cluster.attempt import Attempt, Layout, say
+from pretrain.cluster.attempt import Attempt, JobLayout, echo
 from pretrain.cluster.hostfile import Host
 from pretrain.cluster.rank_logs import RankLogs
 from pretrain.config.experiment import Experiment
@@ -26,27 +26,27 @@ def launch(
     restarts: int = 0,
     address: str | None = None,
     port: int | None = None,
-    layout: Layout | None = None,
+    layout: JobLayout | None = None,
 ) -> int:
     """The job's exit status. With a `layout`, the hosts are just a part of the job."""
     validate(experiment)
     stop = StopRequests(deadline=None)
     for restart in range(restarts + 1):
         with closing(AgentLinks(hosts, wants_gpus=experiment.device != "cpu")) as links:
-            answering = [link for link in links.all if link.ready]
-            absent = [link for link in links.all if not link.ready]
-            problem = "\n".join(f"{link.host.name} does not answer: {link.last_words}" for link in absent[:8])
-            if absent and not (restart and answering):
+            absent = [link for link in links.all if not link.info]
+            problem = "\n".join(f"{link.host.name} does not answer: {link.last_output}" for link in absent[:8])
+            if absent and not (restart and links.answering):
                 raise (RunFailed if restart else UserError)(problem, absent[0].remedy)
             if restart:
-                names = ", ".join(link.host.name for link in answering)
-                say(f"{problem}\nRestart {restart} of {restarts}, on {names}".strip())
-            # A named address belongs to the first host.
-            own = layout or Layout.of(answering, address if links.all[0].ready else None, port)
-            with stop.listening():
-                attempt = Attempt(links, answering, own, RankLogs(experiment))
-                status = attempt.run(command, experiment, stop)
-        # Settings that have worked once are not wrong now: a store or a host is not back yet.
+                names = ", ".join(link.host.name for link in links.answering)
+                echo(f"{problem}\nRestart {restart} of {restarts}, on {names}".strip())
+            # The given address is the first host's, so it is useless if that host is gone.
+            job = layout or JobLayout.of(links.answering, address if links.all[0].info else None, port)
+            with stop.listening(), closing(RankLogs(experiment)) as logs:
+                status, cause = Attempt(links, job, logs.write).run(command, experiment, stop)
+        if cause:
+            echo(f"Error: {cause}\nThe ranks' logs are in {logs.location}.", is_error=True)
+        # After a restart the settings are known to work, so a user error means that a store or a host is still down.
         is_mistake = status == UserError.exit_status and not restart
         if status in (0, INTERRUPTED) or is_mistake or stop.reason:
             break
@@ -60,5 +60,5 @@ def launch_node(
 ) -> int:
     """Start this node's ranks, in a job whose platform does the same on every other node."""
     slots = slots or (experiment.device != "cpu" and torch.cuda.device_count()) or 1
-    layout = Layout([slots] * node.size, node.address, node.port, first_node=node.rank)
+    layout = JobLayout([slots] * node.size, node.address, node.port, first_node=node.rank)
     return launch(command, experiment, [Host("localhost", slots)], restarts, layout=layout)

@@ -4,7 +4,6 @@ import os
 import shutil
 import socket
 import time
-from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,32 +15,23 @@ from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
 from pretrain.storage.visibility import exists
 
-_TAIL_LINES = 12
-
 
 class RankLogs:
-    """They start in the cache, and move to `logs/` in the output once the run has made that folder its own."""
+    """The logs start in the cache, and move to `logs/` in the output once the run has claimed that folder."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._output = experiment.output or ""
-        # On a platform, each node has a supervisor of its own, and their process ids are often the same.
+        # On a cloud platform, each node has a supervisor, and their process ids are often the same.
         self._name = f"logs/{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}"
         self._folder = Cache(experiment.data.cache).folder / self._name
-        self._has_moved = False
-        self._tails: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_TAIL_LINES))
-        self.location = str(self._folder)
+        self._has_moved, self.location = False, str(self._folder)
 
     def write(self, rank: int, text: str) -> None:
-        text = redact(text)
-        self._tails[rank].extend(text.splitlines())
-        with suppress(OSError):  # a full disk is the run's to report
+        with suppress(OSError):  # the run itself reports a full disk
             self._move_if_claimed()
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / f"rank-{rank}.log").open("a", encoding="utf-8") as file:
-                file.write(text)
-
-    def tail(self, rank: int) -> str:
-        return "\n".join(self._tails[rank])
+                file.write(redact(text))
 
     def close(self) -> None:
         with suppress(PretrainError, OSError):

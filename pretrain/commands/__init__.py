@@ -9,10 +9,10 @@ from pretrain.errors import UserError, suggest
 COMMANDS = {
     "train": "Train a model, or resume its run. The default.",
     "prepare": "Tokenize an experiment's data ahead of its run.",
-    "plan": "Tell what a run will cost, without starting it.",
+    "plan": "Estimate what a run will cost, without starting it.",
     "report": "Compare runs, in a table and on an HTML page.",
-    "tokenizer": "Learn a tokenizer from an experiment's text.",
-    "evaluate": "Score a run, a checkpoint or a model on held-out text.",
+    "tokenizer": "Train a tokenizer on an experiment's text.",
+    "evaluate": "Score a run, a checkpoint or a model on validation text.",
     "finetune": "Fine-tune a model on a labelled file, over several seeds.",
     "convert": "Convert a checkpoint, ours or another program's.",
     "launch": "Start a run on all local devices, or on the hosts of a hostfile.",

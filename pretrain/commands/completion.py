@@ -14,13 +14,13 @@ def parser() -> ArgumentParser:
 
 def run(arguments: Sequence[str]) -> int:
     parser().parse_args(list(arguments))
-    whole = experiment_parser("pretrain")  # without a command, the flags are those of train
-    commands = whole.add_subcommands(required=False)
+    root = experiment_parser("pretrain")  # without a command, the flags are those of train
+    commands = root.add_subcommands(required=False)
     for name, purpose in COMMANDS.items():
-        own = command_module(name).parser()
-        if not isinstance(own, ArgumentParser):  # one of argparse
-            own = ArgumentParser(parents=[own], add_help=False)
-        commands.add_subcommand(name, own, help=purpose)
-    print(whole.get_completion_script("shtab-bash"))
+        command = command_module(name).parser()
+        if not isinstance(command, ArgumentParser):  # a PlainParser
+            command = ArgumentParser(parents=[command], add_help=False)
+        commands.add_subcommand(name, command, help=purpose)
+    print(root.get_completion_script("shtab-bash"))
     print("compopt -o default pretrain")  # where nothing else fits, file names do
     return 0

@@ -1,16 +1,18 @@
 """Check that hosts are ready for a run. With an experiment, check its data and its output too."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from jsonargparse import ArgumentParser
 
-from pretrain.cluster.rank_status import is_supervised
-from pretrain.commands.hosts import add_host_flags, hosts_of
-from pretrain.config.parsing import experiment_parser, parse
+from pretrain.commands.flags import add_host_flags, command_parser, hosts_of
+from pretrain.config.parsing import parse
+from pretrain.rank_status import FOLDER_VARIABLE, is_supervised
 
 
 def parser() -> ArgumentParser:
-    made = experiment_parser("pretrain doctor", __doc__)
+    made = command_parser("pretrain doctor", __doc__)
     add_host_flags(made)
     made.add_argument(
         "--train",
@@ -18,7 +20,6 @@ def parser() -> ArgumentParser:
         help="Also train small models on the devices: check kernels, precisions, ZeRO stages and resuming, and "
         "measure the speed. It takes a few minutes, and needs no network and no corpus.",
     )
-    made.add_argument("--json", action="store_true", help="Print one JSON object.")
     return made
 
 
@@ -27,41 +28,45 @@ def run(arguments: Sequence[str]) -> int:
         return _run_as_rank(arguments)
     experiment, flags = parse(parser(), arguments)
     hosts = hosts_of(flags)
-    from pretrain.doctor.cluster_checks import examine
-    from pretrain.doctor.report import Report
-    from pretrain.doctor.shared_folder import choose_shared_folder, remove_shared_folder
+    from pretrain.doctor.results import CheckResults
+    from pretrain.doctor.scratch import choose_shared_folder, remove_shared_folder
+    from pretrain.doctor.supervisor import check_cluster
 
     shared = choose_shared_folder(experiment.output) if flags.train and len(hosts) > 1 else None
     command = ["doctor", *["--train"] * flags.train, *([f"--shared={shared}"] if shared else [])]
-    report = Report(flags.json)
+    results = CheckResults(flags.json)
     try:
-        examine(command, experiment, hosts, flags.master_addr, flags.master_port, report)
+        check_cluster(command, experiment, hosts, flags.master_addr, flags.master_port, results)
     except KeyboardInterrupt:
-        report.add(None, "interrupted", "the remaining checks did not run", "Run the command again.")
-        report.close()
+        results.add(None, "interrupted", "the remaining checks did not run", "Run the command again.")
+        results.close()
         raise
     finally:
-        remove_shared_folder(shared)  # ranks that died could not
-    report.close()
-    return int(bool(report.failed))
+        remove_shared_folder(shared)  # in case the ranks died
+    results.close()
+    return int(bool(results.failed))
 
 
 def _run_as_rank(arguments: Sequence[str]) -> int:
-    own = parser()
-    own.add_argument("--shared")
-    own.add_argument("--done", type=dict[str, bool])
-    experiment, flags = parse(own, arguments)
+    rank_parser = parser()
+    rank_parser.add_argument("--shared")
+    rank_parser.add_argument("--done", type=dict[str, bool])
+    experiment, flags = parse(rank_parser, arguments)
     from pretrain import distributed
     from pretrain.distributed.timeouts import hang_seconds
-    from pretrain.doctor.cluster_checks import connection_checks
-    from pretrain.doctor.joint_checks import run_checks
+    from pretrain.doctor.network_checks import network_checks
+    from pretrain.doctor.rank_checks import run_checks
+    from pretrain.doctor.scratch import Scratch, remove_shared_folder
 
     ranks = distributed.join(experiment.device, hang_seconds(experiment.hang_timeout))
-    checks = connection_checks(ranks, experiment.output, flags.shared)
+    checks = network_checks(ranks, experiment.output, flags.shared)
     if flags.train:
-        from pretrain.doctor.checklist import run_with_training_checks
+        from pretrain.doctor.training_checks import training_checks
 
-        run_with_training_checks(checks, ranks, flags.shared, flags.done)
-    else:
-        run_checks(checks, ranks, flags.done)
+        folder = Path(os.environ[FOLDER_VARIABLE])  # the agent removes it, however the ranks end
+        (inputs := folder / f"inputs-{ranks.rank}").mkdir()
+        checks += training_checks(Scratch(ranks, inputs, flags.shared or str(folder / "runs")))
+    run_checks(checks, ranks, flags.done)
+    if ranks.is_main:
+        remove_shared_folder(flags.shared)  # the supervisor's host may not mount it
     return 0

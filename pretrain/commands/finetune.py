@@ -7,7 +7,8 @@ from contextlib import redirect_stdout
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import PositiveInt
 
-from pretrain.commands.printing import FOUND, as_json, as_table, model_parser, parse_with_model
+from pretrain.commands.flags import AUTO, model_parser, parse_with_model
+from pretrain.commands.printing import as_json, as_table
 from pretrain.errors import INTERRUPTED
 
 
@@ -25,11 +26,11 @@ def run(arguments: Sequence[str]) -> int:
     from pretrain.finetuning.seeds import finetune
 
     with redirect_stdout(sys.stderr if flags.json else sys.stdout):
-        report = finetune(experiment, int(flags.seeds), finds_objective=experiment.objective.name == FOUND)
+        report = finetune(experiment, int(flags.seeds), finds_objective=experiment.objective.name == AUTO)
     if report is None:
         return INTERRUPTED
     if distributed.join(experiment.device).is_main:
-        columns = {f"seed {seed}": figures for seed, figures in report["seeds"].items()}
+        columns = {f"seed {seed}": metrics for seed, metrics in report["seeds"].items()}
         columns |= {"mean": report["mean"], "std": report["std"]} if len(columns) > 1 else {}
         ending = f"The model of seed {report['best_seed']} is in {report['model']}"
         print(as_json(report) if flags.json else f"\n{as_table(columns)}\n\n{ending}")

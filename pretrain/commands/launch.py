@@ -7,16 +7,14 @@ from dataclasses import replace
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import NonNegativeInt
 
-from pretrain.commands.hosts import add_host_flags, hosts_of
+from pretrain.commands.flags import add_host_flags, command_parser, hosts_of
 from pretrain.config.parsing import experiment_parser, parse
 
 
 def parser(command: str = "train") -> ArgumentParser:
-    made = experiment_parser("pretrain launch", __doc__)
+    made = (command_parser if command == "prepare" else experiment_parser)("pretrain launch", __doc__)
     add_host_flags(made)
     made.add_argument("--restarts", type=NonNegativeInt, default=0, help="Resume after up to this many failures.")
-    if command == "prepare":
-        made.add_argument("--json", action="store_true", help="End with one JSON object.")
     return made
 
 

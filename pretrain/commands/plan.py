@@ -1,23 +1,21 @@
-"""Tell what an experiment will cost, without allocating its model or tokenizing a large corpus."""
+"""Estimate what an experiment will cost, without allocating its model or tokenizing a large corpus."""
 
 import json
 from collections.abc import Sequence
 
 from jsonargparse import ArgumentParser
 
-from pretrain.config.parsing import experiment_parser, parse
+from pretrain.commands.flags import command_parser
+from pretrain.config.parsing import parse
 from pretrain.errors import UserError
 from pretrain.planning.devices import GPUS, PEAK_SHARE
 
 
 def parser() -> ArgumentParser:
-    flags = experiment_parser("pretrain plan", __doc__)
+    flags = command_parser("pretrain plan", __doc__)
     flags.add_argument("--gpus", type=int, help="How many devices. Default: this machine's, or one of --gpu.")
     flags.add_argument("--gpu", type=str.lower, choices=[*GPUS, "cpu"], help="Default: this machine's device.")
-    flags.add_argument(
-        "--peak_share", type=float, default=PEAK_SHARE, help="The share of the device's peak rate to assume."
-    )
-    flags.add_argument("--json", action="store_true", help="Print one JSON object.")
+    flags.add_argument("--peak_share", type=float, default=PEAK_SHARE, help="The MFU to assume, from 0 to 1.")
     return flags
 
 
@@ -30,6 +28,6 @@ def run(arguments: Sequence[str]) -> int:
     from pretrain.planning.costs import plan
     from pretrain.planning.printing import as_text
 
-    figures = plan(experiment, flags.gpus, flags.gpu, flags.peak_share)
-    print(json.dumps(figures) if flags.json else as_text(figures))
+    estimates = plan(experiment, flags.gpus, flags.gpu, flags.peak_share)
+    print(json.dumps(estimates) if flags.json else as_text(estimates))
     return 0

@@ -1,38 +1,11 @@
-"""What `evaluate` and `finetune` share: naming a model, and printing figures."""
+"""Printing metrics as JSON or as a table."""
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from jsonargparse import ArgumentParser, Namespace
-
-from pretrain.config.experiment import Experiment
-from pretrain.config.parsing import experiment_parser, parse
-from pretrain.errors import UserError
 from pretrain.metrics.formatting import table
-
-FOUND = "auto"
-"""As objective.name: the command finds it."""
-
-
-def model_parser(program: str, description: str | None, model_help: str) -> ArgumentParser:
-    parser = experiment_parser(program, description)
-    parser.usage = f"{program} MODEL [--config FILE]... [--KEY VALUE]..."
-    parser.add_argument("source", nargs="?", metavar="MODEL", help=f"{model_help} Default: model.name.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.set_defaults({"objective.name": FOUND})
-    return parser
-
-
-def parse_with_model(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Experiment, Namespace]:
-    experiment, flags = parse(parser, arguments)
-    experiment.model.name = flags.source or experiment.model.name
-    if not experiment.model.name:
-        raise UserError(
-            "No model is named.", f"Write `{parser.prog} MODEL`: a run, a checkpoint, a folder or a hub id."
-        )
-    return experiment, flags
 
 
 def as_json(report: Mapping[str, Any]) -> str:
@@ -45,7 +18,7 @@ def as_json(report: Mapping[str, Any]) -> str:
 
 
 def as_table(columns: Mapping[str, Mapping[str, float]]) -> str:
-    """A row for each figure."""
+    """A row for each metric."""
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [["", *columns]] if any(columns) else []
     rows += [[name, *(_cell(column.get(name)) for column in columns.values())] for name in names]

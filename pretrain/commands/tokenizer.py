@@ -1,4 +1,4 @@
-"""Learn a tokenizer from data.train, and save it as a folder that transformers loads."""
+"""Train a tokenizer on data.train, and save it as a folder that transformers loads."""
 
 import json
 import sys
@@ -8,13 +8,13 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser
 
-from pretrain.config.parsing import experiment_parser, parse
+from pretrain.commands.flags import command_parser
+from pretrain.config.parsing import parse
 
 
 def parser() -> ArgumentParser:
-    made = experiment_parser("pretrain tokenizer", __doc__)
+    made = command_parser("pretrain tokenizer", __doc__)
     made.add_argument("--to", default="tokenizer", help="The folder to write.")
-    made.add_argument("--json", action="store_true", help="Print one JSON object.")
     return made
 
 

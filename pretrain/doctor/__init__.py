@@ -1,1 +1,1 @@
-"""The checks of `pretrain doctor --train`, which prove an installation by training on its devices."""
+"""`pretrain doctor`: checks of each host, of the network between the ranks, and of training on their devices."""

@@ -1,4 +1,4 @@
-"""Checks that each rank makes on its own device: the attention kernels, and packed models."""
+"""Checks that each rank runs on its device: the attention kernels, and packed models."""
 
 import copy
 
@@ -6,11 +6,10 @@ import torch
 
 from pretrain.build.packing import pack
 from pretrain.config.experiment import ObjectiveConfig
-from pretrain.distributed import Ranks
 from pretrain.doctor import reference
-from pretrain.doctor.comparison import judge, largest_error, tensor_error, worst_of_ranks
-from pretrain.doctor.report import Outcome
-from pretrain.doctor.runs import Scratch
+from pretrain.doctor.reference import judge, largest_error, tensor_error
+from pretrain.doctor.results import Outcome
+from pretrain.doctor.scratch import Scratch
 from pretrain.engine.hardware import fastest_dtype
 from pretrain.engine.settings import DTYPE_NAMES
 from pretrain.models.attention.kernels import KERNELS
@@ -45,20 +44,17 @@ def supported_kernels(device: torch.device) -> dict[str, list[torch.dtype]]:
     return ({"flash": dtypes[1:]} if torch.bfloat16 in dtypes else {}) | {"efficient": dtypes, "sdpa": dtypes}
 
 
-def check_kernel(name: str, dtypes: list[torch.dtype], ranks: Ranks) -> Outcome:
-    faults = {DTYPE_NAMES[dtype]: find_fault(KERNELS[name], ranks.device, dtype, _HEAD_SIZE) for dtype in dtypes}
+def check_kernel(name: str, dtypes: list[torch.dtype], device: torch.device) -> Outcome:
+    faults = {DTYPE_NAMES[dtype]: find_fault(KERNELS[name], device, dtype, _HEAD_SIZE) for dtype in dtypes}
     if found := [f"in {precision}, {fault}" for precision, fault in faults.items() if fault]:
-        return worst_of_ranks((" ".join(found), KERNEL_REMEDY), ranks)
-    return worst_of_ranks((f"outputs and gradients are those of plain attention in {', '.join(faults)}", ""), ranks)
+        return " ".join(found), KERNEL_REMEDY
+    return f"outputs and gradients match plain attention in {', '.join(faults)}", ""
 
 
 def check_packing(family: str, scratch: Scratch) -> Outcome:
-    vocabulary = Vocabulary.of(load_tokenizer(str(scratch.vocabulary(reference.VOCAB_SIZE))))
-    return worst_of_ranks(_compare_packed(family, vocabulary, scratch.ranks.device), scratch.ranks)
-
-
-def _compare_packed(family: str, vocabulary: Vocabulary, device: torch.device) -> Outcome:
     """In fp32, where a small mistake shows, and in the fastest precision, which has other kernels."""
+    device = scratch.ranks.device
+    vocabulary = Vocabulary.of(load_tokenizer(str(scratch.vocabulary(reference.VOCAB_SIZE))))
     start, examples = reference.stock_model(family), reference.examples_of(reference.uneven_texts(8))
     stock = copy.deepcopy(start)
     batch = PackedBatch.of(examples, reference.FixedMasks.terms)

@@ -1,4 +1,4 @@
-"""What the checks compare with: stock `transformers` in fp32 on the CPU, on padded batches, in a plain PyTorch loop."""
+"""The checks' reference and their tolerances: stock `transformers` in fp32 on the CPU, padded, in a plain loop."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+from pretrain.doctor.results import Outcome
 from pretrain.doctor.synthetic import CLS, MASK, PAD, SEP, make_texts
 from pretrain.models.batch import Example, Targets
 from pretrain.objectives.base import Objective
@@ -22,7 +23,7 @@ MAX_LENGTH = 160  # more than one block of flash attention
 LOSS_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 GRADIENT_TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 
-# The first weights are large, so that attention is far from uniform and a wrong mask or position shows.
+# The initial weights are large, so that attention is far from uniform and a wrong mask or position shows.
 _SHAPE = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 128}
 _SHAPE_AND_VOCABULARY = _SHAPE | {"vocab_size": VOCAB_SIZE, "pad_token_id": PAD, "initializer_range": 0.1}
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -43,7 +44,7 @@ class Trajectory:
 
 
 class FixedMasks(Objective):
-    """Masked LM without chance, so that the reference can build the same examples by itself."""
+    """Masked LM without randomness, so that the reference can build the same examples by itself."""
 
     needs_mask_token = True
     length_change = 0
@@ -69,11 +70,8 @@ def examples_of(texts: Sequence[np.ndarray]) -> list[Example]:
 
 def stock_model(family: str) -> transformers.PreTrainedModel:
     config = transformers.AutoConfig.for_model(family, **_SHAPE_AND_VOCABULARY, **FAMILIES[family])
-    model, rng = (
-        transformers.AutoModelForMaskedLM.from_config(config, attn_implementation="eager"),
-        np.random.default_rng(0),
-    )
-    # From NumPy, since torch's own random numbers may differ between hosts' CPUs.
+    model = transformers.AutoModelForMaskedLM.from_config(config, attn_implementation="eager")
+    rng = np.random.default_rng(0)  # torch's random numbers may differ between hosts' CPUs
     for parameter in (parameter for parameter in model.parameters() if parameter.dim() > 1):
         parameter.data = torch.from_numpy(rng.normal(0, config.initializer_range, parameter.shape)).float()
     return model
@@ -101,3 +99,23 @@ def train_with_sgd(
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clipping).item())
         optimizer.step()
     return Trajectory(losses, norms, {name: weight.detach() for name, weight in model.named_parameters()})
+
+
+def largest_error(found: Sequence[float], expected: Sequence[float]) -> float:
+    """The largest relative error. It is NaN if a value is, and infinite if one is missing."""
+    if len(found) != len(expected):
+        return float("inf")
+    return float(np.abs(np.divide(found, expected) - 1).max())
+
+
+def tensor_error(found: Tensors, expected: Tensors) -> float:
+    """The relative error of all the tensors, taken as one vector."""
+    ours, theirs = (torch.cat([side[name].cpu().double().flatten() for name in expected]) for side in (found, expected))
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+def judge(subject: str, errors: Mapping[str, tuple[float, float]], remedy: str) -> Outcome:
+    """`errors` has each quantity's error and its tolerance."""
+    excess = {name: f" (allowed: {limit:.0e})" for name, (error, limit) in errors.items() if not error <= limit}
+    parts = [f"{name} {error:.1e}{excess.get(name, '')}" for name, (error, _) in errors.items()]
+    return f"{subject}: {', '.join(parts)}", remedy if excess else ""

@@ -1,4 +1,4 @@
-"""A made-up language, for training without a corpus or the hub. Each of its words is one token."""
+"""A synthetic corpus and vocabulary, for training without the network. Each word is one token."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ def write_vocabulary(file: Path, size: int) -> Path:
 
 
 def make_texts(lengths: Sequence[int] | np.ndarray, vocab_size: int) -> list[np.ndarray]:
-    """Token ids, always the same. Their frequencies follow Zipf's law, so a model has something to learn."""
+    """Token ids from a fixed seed. Their frequencies follow Zipf's law, so a model has something to learn."""
     weights = 1 / np.arange(1, vocab_size - len(SPECIAL_TOKENS) + 1)
     ids = np.random.default_rng(0).choice(len(weights), sum(lengths), p=weights / weights.sum())
     return np.split(ids + len(SPECIAL_TOKENS), np.cumsum(lengths)[:-1])

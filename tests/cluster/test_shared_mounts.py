@@ -40,7 +40,7 @@ def mounts(client, workspace, request):
 
 @pytest.fixture(scope="module")
 def expected(module_workspace):
-    """The losses of so many steps, of one process on a local disk."""
+    """The losses of the first `steps` steps, from one process on a local disk."""
     module_workspace.train(**SETTINGS | {"deepspeed": {}, "steps": 40})
     return lambda steps: pytest.approx(module_workspace.series()[:steps], abs=1e-4)
 
@@ -54,7 +54,7 @@ def succeed(job):
     return job.output
 
 
-def whole_steps(run):
+def intact_steps(run):
     """Opening a checkpoint checks each file against its checksum."""
     history = CheckpointHistory(run)
     return [history.open(step, ALONE).state.progress.steps for step in history.steps()]
@@ -67,14 +67,14 @@ def test_the_mounts_cache_as_nfs_does(mounts):
     assert mounts.shell(0, 'test "$(stat -c %s file)" = 2 && test "$(wc -c < file)" = 6')
 
 
-def test_checkpoints_stay_whole_and_either_host_can_go_on(workspace, mounts, expected):
+def test_checkpoints_stay_intact_and_either_host_can_resume(workspace, mounts, expected):
     succeed(mounts.job(flags(workspace, steps=8)))
-    assert whole_steps(mounts.server / "run") == [8, 6, 4]
+    assert intact_steps(mounts.server / "run") == [8, 6, 4]
     assert "Resuming from step 8" in succeed(mounts.job(flags(workspace, steps=12), hosts=(1, 0)))
     assert "Resuming from step 12" in succeed(mounts.job(flags(workspace, steps=14), hosts=(0,)))
     assert "has finished, at step 14" in succeed(mounts.job(flags(workspace, steps=14), hosts=(1, 0)))
     assert workspace.checkpoints("server/run") == ["step-10", "step-12", "step-14"]
-    assert whole_steps(mounts.server / "run") == [14, 12, 10]
+    assert intact_steps(mounts.server / "run") == [14, 12, 10]
     assert workspace.series("server/run") == expected(14)
     assert not list(mounts.server.rglob("*.partial"))
 
@@ -84,7 +84,7 @@ def test_a_host_that_remembers_a_name_does_not_use_the_folder_that_had_it(worksp
     assert mounts.shell(1, "cat run/checkpoints/*/checkpoint.json") and mounts.shell(0, "mv run other")
     succeed(mounts.job(flags(workspace, steps=4), hosts=(0,)))
     assert "Resuming from step 4" in succeed(mounts.job(flags(workspace, steps=6)))
-    assert whole_steps(mounts.server / "other") == [4, 2]
+    assert intact_steps(mounts.server / "other") == [4, 2]
 
     # The second host knows step-6 as the damaged one, which the first then puts aside and writes again.
     assert mounts.shell(1, "echo >> run/checkpoints/step-6/config.json")
@@ -107,7 +107,7 @@ def test_a_checkpoint_that_lost_a_file_is_not_committed_and_pushes_out_no_other(
     assert job.statuses() == [1, 1], job.output
     assert "step-4 lacks rank-00001-000.safetensors" in job.output
     assert workspace.checkpoints("server/run") == ["step-2"]
-    assert whole_steps(mounts.server / "run") == [2]
+    assert intact_steps(mounts.server / "run") == [2]
 
 
 def test_a_url_as_the_output_with_a_shared_cache(workspace, mounts, expected):
@@ -118,10 +118,10 @@ def test_a_url_as_the_output_with_a_shared_cache(workspace, mounts, expected):
     for folder in (workspace.folder / "remote/checkpoints").iterdir():
         if not any(folder.iterdir()):  # a URL knows only files, so pruning leaves these
             folder.rmdir()
-    assert whole_steps(workspace.folder / "remote") == [10, 8, 6]
+    assert intact_steps(workspace.folder / "remote") == [10, 8, 6]
 
 
-def tokenize_in_pieces_and_tell():
+def tokenize_in_pieces_and_log():
     sharding._LARGE_BYTES, sharding._PIECE_BATCHES, tokenizing._BATCH_CHARACTERS = 30_000, 2, 2000
     real_note = sharding._note
 
@@ -134,7 +134,7 @@ def tokenize_in_pieces_and_tell():
 
 def prepare(workspace, mounts, hosts, **settings):
     arguments = ["prepare", "--json", *flags(workspace, **{"data__train": mounts.path / "text"} | settings)]
-    return mounts.job(arguments, hosts, tokenize_in_pieces_and_tell)
+    return mounts.job(arguments, hosts, tokenize_in_pieces_and_log)
 
 
 def printed(job):
@@ -190,7 +190,7 @@ class TestWhereLocksHoldWithinOneHost:
         second = mounts.job(flags(workspace, steps=10**6), (1,), renew_leases_often)
         assert second.statuses() == [2] and "another run is using" in second.output
         assert first.kill() == [-signal.SIGKILL]
-        steps = whole_steps(mounts.server / "run")[0] + 1
+        steps = intact_steps(mounts.server / "run")[0] + 1
         assert "Resuming" in succeed(mounts.job(flags(workspace, steps=steps), (1,), renew_leases_often))
         assert workspace.series("server/run")[:6] == expected(6)
 
@@ -212,7 +212,7 @@ def test_a_mount_without_locks_is_refused(workspace, mounts):
         assert "has no file locks" in job.output and "Lustre with flock" in job.output
 
 
-@pytest.mark.parametrize("corpus", ["made up", "en_wiki"])
+@pytest.mark.parametrize("corpus", ["synthetic", "en_wiki"])
 def test_the_main_job_is_killed_and_resumes_to_the_losses_of_a_local_run(workspace, mounts, corpus, request):
     settings = {"steps": 40, "checkpoint__every": 5, "eval_every": 20, "data__holdout": 0.05}
     if corpus == "en_wiki":
@@ -223,7 +223,7 @@ def test_the_main_job_is_killed_and_resumes_to_the_losses_of_a_local_run(workspa
     else:
         source = workspace.corpus
         shutil.copy(source, mounts.server / "text")
-    workspace.train("calm", **SETTINGS | settings | {"deepspeed": {}, "data__train": source})
+    workspace.train("local", **SETTINGS | settings | {"deepspeed": {}, "data__train": source})
     command = [sys.executable, "pretrain/main.py", *flags(workspace, **settings, data__train=mounts.path / "text")]
 
     def start():
@@ -240,8 +240,8 @@ def test_the_main_job_is_killed_and_resumes_to_the_losses_of_a_local_run(workspa
     assert [rank.status() for rank in ranks] == [0, 0], [rank.output for rank in ranks]
     assert "Resuming from step" in ranks[0].output
     for key in ("loss", "eval_loss"):
-        assert workspace.series("server/run", key) == pytest.approx(workspace.series("calm", key), abs=1e-4)
-    assert whole_steps(mounts.server / "run") == [40, 35, 30]
+        assert workspace.series("server/run", key) == pytest.approx(workspace.series("local", key), abs=1e-4)
+    assert intact_steps(mounts.server / "run") == [40, 35, 30]
     exported = transformers.AutoModelForMaskedLM.from_pretrained(mounts.server / "run/model").state_dict()
-    for name, tensor in workspace.weights("calm").items():
+    for name, tensor in workspace.weights("local").items():
         torch.testing.assert_close(exported[name], tensor, rtol=0, atol=1e-3)

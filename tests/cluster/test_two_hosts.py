@@ -27,7 +27,7 @@ LONG = 50
 
 @pytest.fixture(scope="module")
 def expected(module_workspace):
-    """The losses of so many steps on one process."""
+    """The losses of the first `steps` steps on one process."""
     module_workspace.train(**SETTINGS | {"deepspeed": {}, "steps": LONG})
     return lambda steps=SETTINGS["steps"]: pytest.approx(module_workspace.series()[:steps], abs=1e-4)
 
@@ -149,7 +149,7 @@ def test_launch_ends_the_job_when_a_rank_is_stopped_or_killed_and_restarts_on_th
     awkward = workspace.folder / "a 'b' \"c\" $(touch d); e"
     awkward.mkdir()
     output = awkward / "run"
-    (awkward / ".deepspeed_env").write_text("# for the ranks\n\nCARRIED='x y'\n")
+    (awkward / ".deepspeed_env").write_text("# for the ranks\n\nFORWARDED='x y'\n")
     hosts.hostfile.write_text("10.200.0.1 slots=1\nhost2 slots=1\n")
     command = [
         "pretrain",
@@ -165,7 +165,7 @@ def test_launch_ends_the_job_when_a_rank_is_stopped_or_killed_and_restarts_on_th
 
     job = hosts.start("host1", *command, cwd=awkward)
     job.wait_for(lambda: steps_logged(output) > 6)
-    assert hosts.rank_on("host2").environ()["CARRIED"] == "x y"
+    assert hosts.rank_on("host2").environ()["FORWARDED"] == "x y"
     hosts.rank_on("host2").send_signal(signal.SIGSTOP)
     assert job.status() == 1
     assert "Error: rank 1 on host2 has been stopped by a signal for 5 s" in job.output

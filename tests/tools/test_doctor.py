@@ -22,10 +22,10 @@ if "RANK" in os.environ:
     import torch
     from pretrain.engine.engine import Engine
     from pretrain.doctor import model_checks
-    from pretrain.doctor import speed
+    from pretrain.doctor import speed_check
 
     model_checks.supported_dtypes = lambda _: [torch.float32]
-    speed.WORKLOADS["cpu"] = speed.Workload("bert-tiny", 8, 64, 1, 15)
+    speed_check.WORKLOADS["cpu"] = speed_check.Workload("bert-tiny", 8, 64, 1, 15)
 
 if os.environ.get("RANK") == "1":
     step, pack = Engine.step, model_checks.pack
@@ -64,7 +64,7 @@ def doctor(tmp_path, *flags, faults=""):
     return done.returncode, {check["check"]: check for check in printed["checks"]}
 
 
-def test_a_sound_installation_passes_every_check(tmp_path):
+def test_a_working_installation_passes_every_check(tmp_path):
     status, checks = doctor(tmp_path, "--output=runs/mine")
     assert status == 0, [check for check in checks.values() if not check["ok"]]
     layouts = {f"{precision} ZeRO-{stage}" for precision in ("fp32", "fp16", "bf16") for stage in range(4)}

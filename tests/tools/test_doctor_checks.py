@@ -9,10 +9,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain import distributed
-from pretrain.doctor import model_checks, speed
-from pretrain.doctor.checklist import training_checks
-from pretrain.doctor.comparison import judge, largest_error
-from pretrain.doctor.runs import Recorder, Scratch
+from pretrain.doctor import model_checks, speed_check
+from pretrain.doctor.reference import judge, largest_error
+from pretrain.doctor.scratch import MetricsRecorder, Scratch
+from pretrain.doctor.training_checks import training_checks
 from pretrain.engine.engine import Engine
 from pretrain.engine.state import ShardedState
 from pretrain.models import packed
@@ -119,7 +119,9 @@ def test_a_resume_that_starts_over(check, monkeypatch):
 
 @pytest.fixture
 def tiny_workload(monkeypatch):
-    monkeypatch.setitem(speed.WORKLOADS, "cpu", speed.Workload("bert-tiny", 4, 64, warm_steps=1, timed_steps=2))
+    monkeypatch.setitem(
+        speed_check.WORKLOADS, "cpu", speed_check.Workload("bert-tiny", 4, 64, warm_steps=1, timed_steps=2)
+    )
 
 
 def test_a_speed_run_that_does_not_learn(check, monkeypatch, tiny_workload):
@@ -143,9 +145,11 @@ def test_speed_and_mfu_follow_from_the_tokens_and_the_matmuls_that_pytorch_count
     monkeypatch.setitem(kernels.KERNELS, "sdpa", kernels.plain)  # PyTorch counts these two
     monkeypatch.setattr(packed, "replace_linears", lambda *_: None)
     monkeypatch.setattr(Engine, "step", counted)
-    monkeypatch.setattr(Recorder, "on_log", lambda self, line: self.lines.append({**line, "time": next(seconds)}))
-    monkeypatch.setattr(speed, "_matmul_peak", lambda *_: 2e9)
-    monkeypatch.setattr(speed, "_LEAST_FALL", -1)
+    monkeypatch.setattr(
+        MetricsRecorder, "on_log", lambda self, line: self.lines.append({**line, "time": next(seconds)})
+    )
+    monkeypatch.setattr(speed_check, "_matmul_peak", lambda *_: 2e9)
+    monkeypatch.setattr(speed_check, "_MIN_LOSS_DROP", -1)
     tokens, mfu = re.match(r"(\d+) tokens/s, MFU ([\d.]+)%", check("speed")[0]).groups()
     assert int(tokens) == 4 * 64
     assert float(mfu) / 100 == pytest.approx(flops[-1] / 2e9, rel=0.05)  # whole tokens are masked

@@ -7,8 +7,8 @@ import transformers
 
 from pretrain.config.experiment import ScheduleConfig
 from pretrain.distributed import ALONE, Ranks
-from pretrain.doctor.report import Outcome
-from pretrain.doctor.runs import Recorder, Scratch
+from pretrain.doctor.results import Outcome
+from pretrain.doctor.scratch import MetricsRecorder, Scratch
 from pretrain.doctor.synthetic import BERT_VOCAB_SIZE, make_texts
 from pretrain.engine.hardware import fastest_dtype, memory_per_rank
 from pretrain.engine.settings import DTYPE_NAMES
@@ -23,7 +23,7 @@ SPEED_REMEDY = (
 )
 
 _TEXTS = 1024
-_LEAST_FALL = 0.01
+_MIN_LOSS_DROP = 0.01
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Workload:
 WORKLOADS = {"cpu": Workload("bert-mini", 8, 128, 2, 6), "cuda": Workload("bert-base", 64, 512, 5, 20)}
 
 
-def check_speed(scratch: Scratch) -> Outcome:
-    """No speed is too low, since that depends on the device. A run that does not learn has no speed worth telling."""
-    ranks, recorder = scratch.ranks, Recorder()
+def check_speed(scratch: Scratch) -> Outcome | None:
+    """It fails only if the model does not learn, since the speed to expect depends on the device."""
+    ranks, recorder = scratch.ranks, MetricsRecorder()
     work, dtype = WORKLOADS[ranks.device.type], fastest_dtype(ranks.device)
     texts = make_texts([work.length - 2] * _TEXTS, BERT_VOCAB_SIZE)
     experiment = scratch.experiment("speed", texts, BERT_VOCAB_SIZE, work.warm_steps + work.timed_steps)
@@ -49,13 +49,10 @@ def check_speed(scratch: Scratch) -> Outcome:
     train(experiment, [recorder])
     peak = sum(ranks.gather(_matmul_peak(ranks, dtype)))
     if not ranks.is_main:
-        return "", ""
+        return None
     first, warm, last = (recorder.lines[step] for step in (0, work.warm_steps - 1, -1))
-    if not last["loss"] < (1 - _LEAST_FALL) * first["loss"]:
-        return (
-            f"{work.model} does not learn: its loss went from {first['loss']:.2f} to {last['loss']:.2f}",
-            SPEED_REMEDY,
-        )
+    if not last["loss"] < (1 - _MIN_LOSS_DROP) * first["loss"]:
+        return f"{work.model} does not learn: loss {first['loss']:.2f}, then {last['loss']:.2f}", SPEED_REMEDY
     speed = (last["tokens"] - warm["tokens"]) / (last["time"] - warm["time"])
     with torch.device("meta"):
         model = transformers.BertForMaskedLM(ModelSource.find(work.model).config({"vocab_size": BERT_VOCAB_SIZE}, None))
@@ -67,7 +64,7 @@ def check_speed(scratch: Scratch) -> Outcome:
 
 
 def _matmul_peak(ranks: Ranks, dtype: torch.dtype) -> float:
-    """Of this rank's device, while the other ranks measure theirs."""
+    """This rank's peak FLOP/s, measured while the other ranks measure theirs."""
     machine = Machine("", replace(ALONE, device=ranks.device), memory_per_rank(ranks.device, ranks.local_size), dtype)
     ranks.gather(None)
     return machine.peak_flops(dtype)
