@@ -92,7 +92,7 @@ def test_prepare_prints_one_json_object(workspace, capsys):
 
 
 def test_tokenizer_prints_one_json_object(workspace, capsys):
-    folder = workspace.folder / "learnt"
+    folder = workspace.folder / "trained"
     assert main(["tokenizer", "--json", f"--to={folder}", *workspace.flags(tokenizer__name=None)]) == 0
     pieces = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     assert json.loads(capsys.readouterr().out) == {"folder": str(folder), "vocab_size": len(pieces)}
@@ -143,7 +143,7 @@ def test_the_launcher_runs_the_books_recipe_without_noise_or_a_compiler(workspac
 
 
 @pytest.mark.slow
-def test_under_the_launcher_a_mistake_is_told_once_with_status_2(workspace):
+def test_under_the_launcher_a_mistake_is_printed_once_with_status_2(workspace):
     done = deepspeed(workspace.folder, 2, "pretrain/main.py", *workspace.flags(data__max_length=9999))
     assert done.returncode == 2
     assert done.stdout.count("Error: data.max_length is 9,999") == 1

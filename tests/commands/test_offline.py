@@ -18,10 +18,10 @@ def command_lines(workspace):
     """They run in this order, in one process, in the workspace's folder."""
     local = workspace.flags(model__name="./start", model__overrides={}, tokenizer__name=None, steps=2, eval_every=2)
     return [
-        ["tokenizer", *local, "--to=learnt"],
+        ["tokenizer", *local, "--to=trained"],
         ["prepare", *local],
         ["train", *local],
-        ["train", *local, "--output=scratch", "--model.name=start/config.json", "--tokenizer.name=learnt"],
+        ["train", *local, "--output=scratch", "--model.name=start/config.json", "--tokenizer.name=trained"],
         ["plan", *local, "--output=planned"],
         ["evaluate", "run"],
         ["convert", "run", "converted", "--to=uer"],
@@ -50,5 +50,5 @@ def test_the_commands_work_in_a_namespace_with_only_a_loopback(workspace):
     done = run([*ISOLATED, *program], env=environment, cwd=workspace.folder)
     assert done.returncode == 0, done.stdout
     seen = json.loads((workspace.folder / "seen.json").read_text())
-    assert seen == {"interfaces": ["lo"], "statuses": [0] * len(lines), "sought": ["127.0.0.1"]}, done.stdout
+    assert seen == {"interfaces": ["lo"], "statuses": [0] * len(lines), "contacted": ["127.0.0.1"]}, done.stdout
     assert len(workspace.series()) == len(workspace.series("scratch")) == 2

@@ -1,4 +1,4 @@
-"""Runs the command lines of a JSON list, and writes to seen.json how they ended and which hosts Python sought."""
+"""Runs the command lines of a JSON list, and writes to seen.json how they ended and which hosts Python contacted."""
 
 import json
 import socket
@@ -8,13 +8,13 @@ from pathlib import Path
 import psutil
 
 if __name__ == "__main__":
-    sought = set()
+    contacted = set()
 
     def watch(event, details):
         if event in ("socket.getaddrinfo", "socket.gethostbyname"):
-            sought.add(details[0])
+            contacted.add(details[0])
         elif event == "socket.connect" and isinstance(details[1], tuple):
-            sought.add(details[1][0])
+            contacted.add(details[1][0])
 
     sys.addaudithook(watch)
     socket.getaddrinfo("127.0.0.1", None)  # shows that the watch works
@@ -22,4 +22,6 @@ if __name__ == "__main__":
 
     statuses = [main(line) for line in json.loads(sys.argv[1])]
     interfaces = [name for name, state in psutil.net_if_stats().items() if state.isup]
-    Path("seen.json").write_text(json.dumps({"interfaces": interfaces, "statuses": statuses, "sought": sorted(sought)}))
+    Path("seen.json").write_text(
+        json.dumps({"interfaces": interfaces, "statuses": statuses, "contacted": sorted(contacted)})
+    )
