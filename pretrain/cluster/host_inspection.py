@@ -24,7 +24,7 @@ from pretrain.storage.visibility import existing_parent
 
 
 def inspect_host(experiment_text: str) -> dict[str, Any]:
-    """What is installed, and for each check a finding with a remedy, which is empty if it passed."""
+    """The installed versions, and each check's finding and remedy. The remedy is empty if the check passed."""
     experiment = experiment_from_text(experiment_text)
     checks: dict[str, Callable[[Experiment], str]] = {"devices": _devices, "interfaces": _interfaces}
     checks |= {"data": _data} if experiment.data.train else {}
@@ -50,15 +50,9 @@ def _devices(experiment: Experiment) -> str:
 def _interfaces(_: Experiment) -> str:
     up = [name for name, state in psutil.net_if_stats().items() if state.isup]
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        wanted = os.environ.get(variable, "")
-        if (
-            wanted
-            and wanted[0] != "^"
-            and not any(name.startswith(tuple(wanted.lstrip("=").split(","))) for name in up)
-        ):
-            raise UserError(
-                f"{variable} is {wanted}, but only {', '.join(up)} are up.", "Name one of those, or unset it."
-            )
+        wanted = os.environ.get(variable) or "^"  # a leading ^ lists interfaces to avoid
+        if wanted[0] != "^" and not any(name.startswith(tuple(wanted.lstrip("=").split(","))) for name in up):
+            raise UserError(f"{variable} is {wanted}, but only {', '.join(up)} are up.", "Name one, or unset it.")
     return ", ".join(up)
 
 
@@ -74,7 +68,5 @@ def _output(experiment: Experiment) -> str:
         return f"answers, with {len(RemoteFolder(str(experiment.output)).names()):,} files"
     parent = existing_parent(Path(str(experiment.output)).expanduser())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise UserError(
-            f"{parent} is not a folder that can be written.", "Choose another output, or mend its permissions."
-        )
+        raise UserError(f"{parent} is not a writable folder.", "Choose another output, or fix its permissions.")
     return f"{parent} is writable, {shutil.disk_usage(parent).free / 2**30:,.0f} GiB free"
