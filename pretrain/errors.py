@@ -8,11 +8,15 @@ from typing import TypeVar
 Row = TypeVar("Row")
 
 INTERRUPTED = 75
+<<<<<<< ours
 """The exit status of a run that stopped early and can resume: EX_TEMPFAIL."""
 LOST_CONTACT = "Lost contact with another rank"
 """Begins the message of a rank that only ended because another did."""
 WATCHDOG_REMEDY = "The same command goes on from the last checkpoint. hang_timeout sets the limit."
 """Ends the message of a rank that gave up on another, and has named it."""
+=======
+"""The exit status of a run that stopped early and can go on: EX_TEMPFAIL."""
+>>>>>>> theirs
 
 
 class PretrainError(Exception):

@@ -19,7 +19,8 @@ import torch.distributed as dist
 
 from pretrain.distributed.ranks import Ranks
 from pretrain.distributed.timeouts import silence_limit
-from pretrain.errors import LOST_CONTACT, WATCHDOG_REMEDY, RunFailed, brief
+from pretrain.errors import brief
+from pretrain.rank_status import LostContact, RankUnresponsive, report_exit
 
 _BEAT_SECONDS = 1.0
 _VERDICT = "verdict"
@@ -43,8 +44,9 @@ def watched(ranks: Ranks, hang_timeout: float, note: Callable[[str], None]) -> I
         if not watchdog or not _GONE.search(str(error)):
             raise
         watchdog.give_way()
-        raise RunFailed(
-            f"{LOST_CONTACT}, says {ranks.name([ranks.rank])}: {brief(error).rpartition('] ')[2].partition('. ')[0]}.",
+        reason = brief(error).rpartition("] ")[2].partition(". ")[0]
+        raise LostContact(
+            f"Lost contact with another rank, says {ranks.name([ranks.rank])}: {reason}.",
             "The rank that ended first knows the cause. The same command goes on from the last checkpoint.",
         ) from error
     finally:
@@ -97,12 +99,12 @@ class _Watchdog:
                 if (heard := store.get(str(neighbour))) != last_heard:
                     last_heard, heard_at = heard, beat
                 if (beat - heard_at) * _BEAT_SECONDS > self._silence:
-                    store.compare_set(_VERDICT, "", self._silent(neighbour))
+                    store.compare_set(_VERDICT, "", json.dumps([self._silent(neighbour), False]))
                 elif idle > self._hang_timeout and (stuck := self._find_stuck()):
-                    store.compare_set(_VERDICT, "", stuck)
+                    store.compare_set(_VERDICT, "", json.dumps([stuck, True]))
                 self._unanswered = 0
                 if store.check([_VERDICT]):
-                    self._end(store.get(_VERDICT).decode())
+                    self._end(*json.loads(store.get(_VERDICT)))
 
     def _time_the_store(self) -> None:
         for _ in self._beats():
@@ -122,13 +124,15 @@ class _Watchdog:
         who = "all ranks hang at one point" if len(behind) == len(beats) > 1 else f"{self._ranks.name(behind)} hangs"
         return f"No progress for {self._hang_timeout:g} s: {who}."
 
-    def _end(self, verdict: str) -> None:
+    def _end(self, verdict: str, is_stuck: bool = False) -> None:
         self._ending.acquire()  # for good: one message is enough
-        message = f"Error: {verdict}\n{WATCHDOG_REMEDY}"
+        error = RankUnresponsive(verdict, "Run the command again to resume. hang_timeout sets the limit.")
+        message = f"Error: {error}"
         with suppress(OSError, ValueError):
-            if verdict.startswith("No progress"):
+            report_exit(error.exit_status, error)
+            if is_stuck:
                 faulthandler.dump_traceback(sys.stderr)  # where it hangs
             self._note(message)
             print(message, file=sys.stderr, flush=True)
         time.sleep(2 * _BEAT_SECONDS)  # rank 0 holds the store, from which the others have yet to read this
-        os._exit(RunFailed.exit_status)
+        os._exit(error.exit_status)

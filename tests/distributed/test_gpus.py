@@ -5,7 +5,7 @@ import torch
 
 from pretrain import UserError
 from pretrain.cluster import launching
-from pretrain.cluster.attempt import Layout
+from pretrain.cluster.attempt import JobLayout
 from pretrain.distributed import gpus
 from pretrain.main import main
 
@@ -53,4 +53,4 @@ def test_where_rank_counts_nodes_train_starts_a_rank_on_each_gpu(workspace, monk
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(launching, "launch", lambda *_, layout: layouts.append(layout) or 0)
     assert main(workspace.flags(device="auto")) == 0
-    assert layouts == [Layout([8, 8, 8], "first", 7, first_node=1)]
+    assert layouts == [JobLayout([8, 8, 8], "first", 7, first_node=1)]
