@@ -1,4 +1,8 @@
-"""What must stay the same for a run to go on from a checkpoint."""
+"""A run's identity: what must stay the same for it to resume from a checkpoint.
+
+The sections and keys are stored in every checkpoint. To add, rename or remove one, raise the checkpoint format and add
+a step to `checkpoints/state_migration.py`. The labels appear in messages only, and may be reworded freely.
+"""
 
 import json
 from collections.abc import Iterator
@@ -7,55 +11,60 @@ from typing import Any
 
 from pretrain.build.inputs import Data, Inputs
 from pretrain.build.starting_point import is_recipe
+from pretrain.checkpoints.state_migration import UNRECORDED
 from pretrain.config.experiment import Experiment
 from pretrain.errors import UserError, redact
 
-# Config fields that may change, since the weights keep their meaning.
-_FREE_FIELDS = (
-    "initializer",
-    "transformers_version",
-    "architectures",
-    "dtype",
-    "_name_or_path",
-    "use_cache",
-    "drop",
-    "problem_type",
-    "classifier_pooling",
-    "label",  # the classes are compared with the data
-)
+# Config fields whose names contain one of these may change, since the weights keep their meaning. Labels are compared
+# as part of the data.
+_FREE_FIELDS = "initializer transformers_version architectures dtype _name_or_path use_cache drop".split()
+_FREE_FIELDS += ["problem_type", "classifier_pooling", "label"]
+_FREE_IN_A_SECOND_STAGE = ["n_positions", "max_position", "rope", "is_decoder"]
 
-_FREE_IN_A_SECOND_STAGE = ("n_positions", "max_position", "rope", "is_decoder")
-
-_FIXED = {
+_COMPARED_SECTIONS = {
     "weights": ("model", "heads", "tokenizer"),
     "optimizer": ("model", "heads", "compress", "tokenizer", "optimizer"),
     "everything": ("model", "heads", "compress", "tokenizer", "optimizer", "stream", "data"),
-    "resume": ("model", "heads", "compress", "tokenizer", "optimizer", "stream", "data", "learning"),
+    "resume": ("model", "heads", "compress", "tokenizer", "optimizer", "stream", "data", "origin"),
+}
+_REMEDIES = {
+    "weights": "Use the checkpoint's model and tokenizer, or start from that run's model/ in model.name.",
+    "optimizer": "Undo that, or set start.restore: weights.",
+    "everything": "Undo that, or set start.restore: optimizer or weights.",
+    "resume": "Undo that, or choose another output. There, start.checkpoint can load this run's weights.",
+}
+
+_COLUMN = "data.column."
+_LABELS = {
+    "tokenizer.size": "the tokenizer's size",
+    "tokenizer.fingerprint": "the tokenizer's fingerprint",
+    "data.documents": "the number of documents in data.train",
+    "data.tokens": "the number of tokens in data.train",
+    "data.fingerprint": "the fingerprint of data.train",
+    "data.validation_tokens": "the number of validation tokens split off data.train",
+    "data.classes": "the number of classes",
+    "data.examples_per_epoch": "the number of examples in an epoch",
+    "data.documents_by_source": "the number of documents by source and epoch",
 }
 
 
 def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[str, Any]:
-    """Without data, the part that can be compared before the long work."""
-    config = json.loads(inputs.config.to_json_string(use_diff=False))
+    """Without `data`, this gives the part that can be compared before the corpus is read."""
     compress = experiment.compress
     identity = {
-        "model": {f"the model's {k}": v for k, v in config.items() if not any(free in k for free in _FREE_FIELDS)},
+        "model": _without(json.loads(inputs.config.to_json_string(use_diff=False)), _FREE_FIELDS),
         "heads": {"objective.disentangled": experiment.objective.disentangled},
-        "compress": {"compress.width": compress.width}
-        | ({"compress.strategy": compress.strategy} if compress.width else {}),
-        "tokenizer": {
-            "the tokenizer's size": inputs.vocabulary.size,
-            "the tokenizer's fingerprint": inputs.vocabulary.fingerprint,
-        },
-        "learning": {
+        "compress": {"compress.width": compress.width, "compress.strategy": compress.width and compress.strategy},
+        "tokenizer": {"tokenizer.size": inputs.vocabulary.size, "tokenizer.fingerprint": inputs.vocabulary.fingerprint},
+        "origin": {
             "tokenizer.vocab_size": experiment.tokenizer.vocab_size,
             "tokenizer.kind": experiment.tokenizer.kind,
             "tokenizer.learn_words": experiment.tokenizer.learn_words,
             "tokenizer.lowercase": experiment.tokenizer.lowercase,
-            "model.name": None if is_recipe(experiment.model.name or "") else _last_name(experiment.model.name),
-            "start.checkpoint": _last_name(experiment.start.checkpoint),
+            "model.name": None if is_recipe(experiment.model.name or "") else _base_name(experiment.model.name),
+            "start.checkpoint": _base_name(experiment.start.checkpoint),
         },
-        "batch": {"sequences": experiment.batch.sequences},
+        "batch": {"batch.sequences": experiment.batch.sequences},
         "optimizer": {"optimizer.name": experiment.optimizer.name, "objective.name": experiment.objective.name},
         "stream": {
             "seed": experiment.seed,
@@ -67,58 +76,71 @@ def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[
     }
     if data:
         identity["data"] = {
-            "the number of documents in data.train": data.whole.num_documents,
-            "the number of tokens in data.train": data.whole.num_tokens,
+            "data.documents": data.whole.num_documents,
+            "data.tokens": data.whole.num_tokens,
             **_split(data),
-            **{f"the fingerprint of its column {name}": value for name, value in data.whole.other_fingerprints.items()},
-            "the number of classes": len(inputs.objective.classes),
-            "the number of examples in an epoch": len(data.train_examples),
-            "the number of documents by source and epoch": [
+            **{_COLUMN + name: fingerprint for name, fingerprint in data.whole.other_fingerprints.items()},
+            "data.classes": len(inputs.objective.classes),
+            "data.examples_per_epoch": len(data.train_examples),
+            "data.documents_by_source": [
                 [sum(shard.records for shard in shards) for shards in source.epochs] for source in data.sources
             ],
         }
     return identity
 
 
-def _last_name(place: str | None) -> str | None:
-    """Stands for what resuming does not open again, since paths move."""
-    return PurePath(redact(place)).name if place else None
-
-
-def _split(data: Data) -> dict[str, Any]:
-    return {
-        "the fingerprint of data.train": data.whole.fingerprint,
-        "the number of tokens held out of data.train": data.whole.num_tokens - data.train.num_tokens,
-    }
+def check_identity(stored: dict[str, Any], now: dict[str, Any], purpose: str, origin: object) -> None:
+    """`purpose` is "resume", or a value of `start.restore`."""
+    if purpose == "weights":  # a second stage may have a longer sequence length
+        now = now | {"model": _without(now["model"], _FREE_IN_A_SECOND_STAGE)}
+    sections = [section for section in _COMPARED_SECTIONS[purpose] if section in now]
+    if lines := [line for section in sections for line in _differences(section, stored.get(section, {}), now[section])]:
+        raise UserError("\n".join([f"The experiment does not fit {origin}:", *lines[:6]]), _REMEDIES[purpose])
 
 
 def is_same_split(stored: dict[str, Any], data: Data) -> bool:
-    """Whether a run held the same part out of the same text."""
-    return not any(_differences(stored, {"data": _split(data)}, ("data",)))
+    """Whether a run took the same validation split from the same text."""
+    return all(stored["data"][key] == value for key, value in _split(data).items())
 
 
-def check_identity(stored: dict[str, Any], now: dict[str, Any], purpose: str, origin: object) -> None:
-    """`purpose` is "resume", or a value of `start.restore`."""
-    if purpose == "weights":  # a second stage may take longer rows
-        now = now | {
-            "model": {k: v for k, v in now["model"].items() if not any(free in k for free in _FREE_IN_A_SECOND_STAGE)}
-        }
-    stored = {"compress": {"compress.width": None}} | stored  # a run that does not say was not compressing
-    differences = list(_differences(stored, now, _FIXED[purpose]))
-    if not differences:
-        return
-    remedies = {
-        "resume": "Undo that, or choose another output. There, start.checkpoint can take over this run's weights.",
-        "everything": "Undo that, or set start.restore: optimizer or weights.",
-        "optimizer": "Undo that, or set start.restore: weights.",
-        "weights": "Use the checkpoint's own model and tokenizer, or start from that run's model/ in model.name.",
-    }
-    raise UserError("\n".join([f"The experiment does not fit {origin}:", *differences[:6]]), remedies[purpose])
+def labelled_facts(identity: dict[str, Any]) -> dict[str, Any]:
+    """Every value under its name in plain words, for `Ranks.require_same`."""
+    return {_label(section, key): value for section, facts in identity.items() for key, value in facts.items()}
 
 
-def _differences(stored: dict[str, Any], now: dict[str, Any], sections: tuple[str, ...]) -> Iterator[str]:
-    for section in sections:
-        for name, value in now.get(section, {}).items():
-            # A newer transformers may add config fields.
-            if (before := stored.get(section, {}).get(name, value)) != value:
-                yield f"  {name} was {before} and is now {value}"
+def stored_batch_size(identity: dict[str, Any], default: int | None) -> int | None:
+    """The run's `batch.sequences`, or `default` if its checkpoint is too old to have it."""
+    size = identity["batch"]["batch.sequences"]
+    return default if size == UNRECORDED else size
+
+
+def without_model_config(identity: dict[str, Any]) -> dict[str, Any]:
+    return identity | {"model": {}}
+
+
+def _differences(section: str, stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    # Only the model's config may gain or lose keys, since they depend on the version of transformers.
+    for key in [key for key in now if key in stored] if section == "model" else now | stored:
+        before, after = stored.get(key, "absent"), now.get(key, "absent")
+        if before not in (after, UNRECORDED):
+            yield f"  {_label(section, key)} was {before} and is now {after}"
+
+
+def _label(section: str, key: str) -> str:
+    if key.startswith(_COLUMN):
+        return f"the fingerprint of its column {key.removeprefix(_COLUMN)}"
+    return f"the model's {key}" if section == "model" else _LABELS.get(key, key)
+
+
+def _split(data: Data) -> dict[str, Any]:
+    validation_tokens = data.whole.num_tokens - data.train.num_tokens
+    return {"data.fingerprint": data.whole.fingerprint, "data.validation_tokens": validation_tokens}
+
+
+def _without(config: dict[str, Any], free: list[str]) -> dict[str, Any]:
+    return {field: value for field, value in config.items() if not any(part in field for part in free)}
+
+
+def _base_name(location: str | None) -> str | None:
+    """Identifies a source that resuming does not open again. The rest of its path may change."""
+    return PurePath(redact(location)).name if location else None

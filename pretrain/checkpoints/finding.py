@@ -1,4 +1,4 @@
-"""The checkpoint that a setting names: a path or a URL, of a checkpoint or of a run."""
+"""Finding the checkpoint that a setting names with the path or the URL of a checkpoint or a run."""
 
 from pathlib import Path
 
@@ -21,14 +21,13 @@ def is_checkpoint_or_run(name: str) -> bool:
 
 
 def open_named(name: str, key: str, cache: Cache, ranks: Ranks) -> Checkpoint:
-    """For a run, its newest."""
+    """If `name` is a run, this opens its newest intact checkpoint."""
     path, history = Path(name).expanduser(), CheckpointHistory(Path(name).expanduser())
     with ranks.together():
         if is_url(name):
             remote = RemoteFolder(name)
             history = RemoteCheckpointHistory(remote, cache.folder / "starts" / digest(name))
-            is_one = MANIFEST in remote.names()
-            path = Path(stage(name, key, cache)) if is_one else path
+            path = Path(stage(name, key, cache)) if MANIFEST in remote.names() else path
     if ranks.gather(ranks.is_main and exists(path / MANIFEST))[0]:
         return Checkpoint.open_verified(path, ranks, name)
     if checkpoint := history.newest_intact(ranks):

@@ -1,4 +1,4 @@
-"""The checkpoints of one run: where a new one goes, which one to go on from, and which to remove."""
+"""The checkpoints of one run: where a new one goes, which one to resume from, and which to remove."""
 
 import logging
 import re
@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pretrain.checkpoints.format import Checkpoint, DamagedCheckpoint, RunState
+from pretrain.checkpoints.format import Checkpoint, DamagedCheckpoint
+from pretrain.checkpoints.state import RunState
 from pretrain.config.experiment import CheckpointConfig
 from pretrain.distributed import Ranks
 from pretrain.errors import RunFailed, UserError
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointHistory:
-    """In a folder that all ranks share. Each writes its own files, and the main rank does all else to the folder."""
+    """Checkpoints in a folder that all ranks share. Each rank writes its files, and the main rank does the rest."""
 
     def __init__(self, run_folder: Path, check_owner: Callable[[], None] = lambda: None) -> None:
         """`check_owner` is called on the main rank before it writes, and raises if the folder is another run's."""
@@ -56,7 +57,7 @@ class CheckpointHistory:
         if problems:
             raise DamagedCheckpoint(
                 "\n".join(problems[:3]),
-                f"No checkpoint is whole. Restore one from a copy, or remove {self.location} to start again.",
+                f"No checkpoint is intact. Restore one from a copy, or remove {self.location} to start again.",
             )
         return None
 
@@ -72,7 +73,7 @@ class CheckpointHistory:
         try:
             with ranks.together():
                 if not appears(draft, draft.is_dir):
-                    raise RunFailed(f"The folder for {name} does not show on every host.", _CHECK_MOUNTS)
+                    raise RunFailed(f"The folder for {name} is not visible on every host.", _CHECK_MOUNTS)
             yield draft
         except Exception:
             # On another host, the draft's name may still lead to the folder after the commit has renamed it.
@@ -81,7 +82,7 @@ class CheckpointHistory:
             raise
 
     def deliver(self, file: Path, step: int) -> None:
-        """Take a finished file of the draft."""
+        """Called with each finished file of the draft. In a shared folder, it can stay where it is."""
 
     def commit(self, draft: Path, step: int) -> None:
         written = Checkpoint(draft)
@@ -91,7 +92,7 @@ class CheckpointHistory:
         publish(draft, Path(self.name_of(step)))
 
     def clear_after(self, step: int) -> None:
-        """Make way for a run that goes on from a step. Later checkpoints are damaged, and kept for a post-mortem."""
+        """Prepare to resume from a step. Any later checkpoint is damaged, and is renamed for inspection."""
         remove_unfinished(self._folder)
         for path in (Path(self.name_of(later)) for later in self.steps() if later > step):
             taken = len(list(self._folder.glob(f"damaged-{path.name}*")))
@@ -99,10 +100,10 @@ class CheckpointHistory:
                 path.rename(path.with_name(f"damaged-{path.name}" + (f"-{taken + 1}" if taken else "")))
 
     def prune(self, config: CheckpointConfig) -> None:
-        """Only a complete checkpoint takes the place of another."""
+        """Remove old checkpoints. An incomplete one does not count towards those that are kept."""
         states: dict[int, RunState] = {}
         for step in self.steps():
-            with suppress(UserError):  # what cannot be read is not ours to judge
+            with suppress(UserError):  # an unreadable checkpoint is left alone
                 states[step] = self._state(step)
         kept = {step for step, state in states.items() if state.is_permanent}
         kept.update(self._until_complete(states, config.keep))

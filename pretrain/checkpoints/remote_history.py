@@ -1,6 +1,6 @@
 """A run's checkpoints at a URL. Each rank uploads its own files, so hosts need no shared disk.
 
-A store cannot rename a folder. Instead the manifest goes up last and is removed first.
+An object store cannot rename a folder, so the manifest is uploaded last and removed first.
 """
 
 import re
@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pretrain.checkpoints.format import MANIFEST, Checkpoint, RunState, read_manifest
+from pretrain.checkpoints.format import MANIFEST, Checkpoint, read_manifest
 from pretrain.checkpoints.history import CHECKPOINTS, CheckpointHistory
+from pretrain.checkpoints.state import RunState
 from pretrain.distributed import Ranks
 from pretrain.errors import RunFailed
 from pretrain.storage.atomic import host_tag, writing
@@ -30,9 +31,9 @@ class RemoteCheckpointHistory(CheckpointHistory):
         check_owner: Callable[[], None] = lambda: None,
         before_commit: Callable[[], None] = lambda: None,
     ) -> None:
-        """Both are called on the main rank, and may raise to prevent what follows."""
+        """Both functions are called on the main rank, and may raise to prevent the save."""
         super().__init__(scratch, check_owner)
-        # Hosts may share the cache, and none may remove what another still has a name for.
+        # Hosts may share the cache, and none may remove files that another is still using.
         self._remote, self._scratch, self._before_commit = remote, scratch / host_tag(), before_commit
         self.location = f"{remote.url}/{CHECKPOINTS}"
 
@@ -51,7 +52,7 @@ class RemoteCheckpointHistory(CheckpointHistory):
             with ranks.together(), writing(draft):
                 if ranks.is_main:
                     self._check_owner()
-                shutil.rmtree(draft, ignore_errors=True)  # a killed run's
+                shutil.rmtree(draft, ignore_errors=True)  # left by a killed run
                 draft.mkdir(parents=True)
             if ranks.is_first_on_host:  # every rank is past resuming by now
                 shutil.rmtree(self._scratch / "incoming", ignore_errors=True)
@@ -65,9 +66,8 @@ class RemoteCheckpointHistory(CheckpointHistory):
 
     def commit(self, draft: Path, step: int) -> None:
         self._before_commit()
-        self._remote.upload(
-            [file for file in draft.iterdir() if file.is_file() and file.name != MANIFEST], _folder(step)
-        )
+        files = [file for file in draft.iterdir() if file.is_file() and file.name != MANIFEST]
+        self._remote.upload(files, _folder(step))
         for folder in draft.glob("*/"):
             self._remote.upload(folder.iterdir(), f"{_folder(step)}/{folder.name}")
         if missing := self._missing_file((draft / MANIFEST).read_bytes(), step):
@@ -75,7 +75,7 @@ class RemoteCheckpointHistory(CheckpointHistory):
         self._remote.upload([draft / MANIFEST], _folder(step))
 
     def clear_after(self, step: int) -> None:
-        """Also removes uploads that broke off."""
+        """Also removes interrupted uploads."""
         for other, names in self._files().items():
             if MANIFEST in names and other > step:
                 self._remote.write(f"{_folder(other)}/{_DAMAGED}", self._manifest(other))
@@ -87,11 +87,11 @@ class RemoteCheckpointHistory(CheckpointHistory):
         return self._missing_file(self._manifest(step), step)
 
     def _missing_file(self, manifest: bytes, step: int) -> str | None:
-        listed = read_manifest(manifest, self.name_of(step))["files"]
+        listed = read_manifest(manifest, self.name_of(step)).files
         return min(listed.keys() - set(self._files().get(step, ())), default=None)
 
     def _state(self, step: int) -> RunState:
-        return RunState.from_json(read_manifest(self._manifest(step), self.name_of(step))["state"])
+        return read_manifest(self._manifest(step), self.name_of(step)).state
 
     def _remove(self, step: int) -> None:
         self._remote.remove([f"{_folder(step)}/{MANIFEST}"])

@@ -1,4 +1,4 @@
-"""Writing a checkpoint. Each rank writes its own slices into a draft, which the main rank then commits."""
+"""Writing a checkpoint. Each rank writes its slices into a draft, which the main rank then commits."""
 
 import json
 import logging
@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pretrain.checkpoints.format import FORMAT, INDEX, MANIFEST, RunState, describe_file, manifest_for
+from pretrain.checkpoints.format import INDEX, MANIFEST, describe_file, manifest_for
 from pretrain.checkpoints.history import CheckpointHistory
+from pretrain.checkpoints.state import FORMAT, RunState
 from pretrain.config.experiment import CheckpointConfig
 from pretrain.distributed import Ranks
 from pretrain.engine.hardware import spare_host_memory
@@ -41,7 +42,7 @@ class CheckpointWriter:
     def begin(self, slices: Iterable[Slice], state: RunState, prunes: bool) -> None:
         """Returns when the tensors may change again. All ranks call it, after `finish`."""
         assert self._pending is None
-        files: Iterable[list[Slice]] = list(_in_files(slices))
+        files: Iterable[list[Slice]] = list(_group_into_files(slices))
         size = sum(part.values.nbytes for parts in files for part in parts)
         in_background = self._config.background
         if in_background is None:
@@ -74,7 +75,7 @@ class CheckpointWriter:
                 for file in written:
                     history.deliver(draft / file, step)
                     ranks.heartbeat.work += 1
-            everything = {file: entry for share in ranks.gather(written) for file, entry in share.items()}
+            everything = {file: entry for shard in ranks.gather(written) for file, entry in shard.items()}
             with ranks.together(), writing(name):
                 if ranks.is_main:
                     self._complete(draft, everything, state)
@@ -109,8 +110,8 @@ def _write_file(path: Path, parts: list[Slice]) -> dict[str, Any]:
     return describe_file(path) | {"slices": [(p.key, p.shape, p.start, len(p.values)) for p in parts]}
 
 
-def _in_files(slices: Iterable[Slice]) -> Iterator[list[Slice]]:
-    """Bounded files, so that a save that has no room for a whole copy needs room for just one."""
+def _group_into_files(slices: Iterable[Slice]) -> Iterator[list[Slice]]:
+    """Files have a bounded size, so a save in the foreground needs host memory for only one at a time."""
     parts: list[Slice] = []
     size = 0
     for part in slices:

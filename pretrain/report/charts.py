@@ -11,8 +11,8 @@ from pretrain.report.runs import Axis, Run
 
 WIDTH, HEIGHT = 400, 244
 LEFT, RIGHT, TOP, BOTTOM = 48, 384, 18, 220
-_MOST_POINTS = 80
-_MOST_DOTS = 30
+_MAX_POINTS = 80
+_MAX_DOTS = 30
 _LOGARITHMIC_FROM = 50
 """The ratio of the highest value to the lowest."""
 
@@ -24,7 +24,7 @@ class Curve:
     run: int
     line: str
     band: str
-    """From the lowest to the highest of the values that each point is the mean of, so that spikes stay."""
+    """The range of the values that each point averages, so that spikes stay visible."""
     dots: list[tuple[float, float, str]]
     not_finite: list[float]
 
@@ -48,14 +48,14 @@ def chart(runs: Sequence[Run], key: str, title: str, axis: Axis, from_zero: bool
         return None
     longest = max(float(np.nan_to_num(x).max()) for x, _ in points.values()) or 1.0
     unit, x_name = formatting.time_unit(longest) if axis == "seconds" else (1, axis)
-    marks = _round_values(0, longest / unit, least_step=0 if axis == "seconds" else 1)
+    marks = _round_values(0, longest / unit, min_step=0 if axis == "seconds" else 1)
 
-    def across(x: np.ndarray) -> np.ndarray:
+    def to_x(x: np.ndarray) -> np.ndarray:
         return np.round(LEFT + (RIGHT - LEFT) * x / longest, 1)
 
-    down, y_ticks, is_logarithmic = _vertical(np.concatenate([run.finite(key) for run in runs]), from_zero)
-    x_ticks = [(float(across(np.array(mark * unit))), _label(mark)) for mark in marks if mark * unit <= longest]
-    curves = [_curve(number, across(x), y, down) for number, (x, y) in points.items()]
+    to_y, y_ticks, is_logarithmic = _vertical(np.concatenate([run.finite(key) for run in runs]), from_zero)
+    x_ticks = [(float(to_x(np.array(mark * unit))), _label(mark)) for mark in marks if mark * unit <= longest]
+    curves = [_curve(number, to_x(x), y, to_y) for number, (x, y) in points.items()]
     return Chart(title + ", log scale" * is_logarithmic, x_name, x_ticks, y_ticks, curves)
 
 
@@ -69,18 +69,18 @@ def _vertical(values: np.ndarray, from_zero: bool) -> tuple[Callable[[np.ndarray
         low = min(low, 0) if from_zero else low
         marks = _round_values(low, high if high - low > 1e-9 * abs(high) else low + (abs(low) / 10 or 1))
 
-    def down(y: np.ndarray) -> np.ndarray:
+    def to_y(y: np.ndarray) -> np.ndarray:
         bottom, top = ends if is_logarithmic else (marks[0], marks[-1])
-        share = ((np.log10(y) if is_logarithmic else y) - bottom) / (top - bottom)
-        return np.round(BOTTOM - (BOTTOM - TOP) * share, 1)
+        fraction = ((np.log10(y) if is_logarithmic else y) - bottom) / (top - bottom)
+        return np.round(BOTTOM - (BOTTOM - TOP) * fraction, 1)
 
-    return down, [(float(down(np.array(mark))), _label(mark)) for mark in marks], is_logarithmic
+    return to_y, [(float(to_y(np.array(mark))), _label(mark)) for mark in marks], is_logarithmic
 
 
-def _round_values(low: float, high: float, least_step: float = 0) -> list[float]:
+def _round_values(low: float, high: float, min_step: float = 0) -> list[float]:
     """Multiples of 1, 2 or 5 times a power of ten, which enclose the range."""
     power = 10.0 ** math.floor(math.log10((high - low) / 6))
-    step = max(least_step, next(power * n for n in (1, 2, 5, 10) if 6 * power * n >= (high - low) * (1 - 1e-9)))
+    step = max(min_step, next(power * n for n in (1, 2, 5, 10) if 6 * power * n >= (high - low) * (1 - 1e-9)))
     return [n * step for n in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
 
 
@@ -90,17 +90,17 @@ def _label(value: float) -> str:
     return f"{value:.1e}".replace(".0e", "e").replace("e-0", "e-") if 0 < abs(value) < 1e-3 else f"{value:.5g}"
 
 
-def _curve(run: int, x: np.ndarray, values: np.ndarray, down: Callable[[np.ndarray], np.ndarray]) -> Curve:
+def _curve(run: int, x: np.ndarray, values: np.ndarray, to_y: Callable[[np.ndarray], np.ndarray]) -> Curve:
     not_finite = np.unique(x[np.isnan(values)] // 4 * 4).tolist()
     x, values = x[~np.isnan(values)], values[~np.isnan(values)]
-    if len(x) <= _MOST_POINTS:
-        y = down(values)
+    if len(x) <= _MAX_POINTS:
+        y = to_y(values)
         dots = [(a, b, f"{value:.5g}") for a, b, value in zip(x.tolist(), y.tolist(), values, strict=True)]
-        return Curve(run, _joined(x, y), "", dots if len(x) <= _MOST_DOTS else [], not_finite)
-    firsts = np.arange(_MOST_POINTS) * len(x) // _MOST_POINTS
+        return Curve(run, _joined(x, y), "", dots if len(x) <= _MAX_DOTS else [], not_finite)
+    firsts = np.arange(_MAX_POINTS) * len(x) // _MAX_POINTS
     x, mean = (np.add.reduceat(row, firsts) / np.diff(firsts, append=len(row)) for row in (x, values))
     outline = np.concatenate([np.maximum.reduceat(values, firsts), np.minimum.reduceat(values, firsts)[::-1]])
-    return Curve(run, _joined(x, down(mean)), _joined(np.concatenate([x, x[::-1]]), down(outline)), [], not_finite)
+    return Curve(run, _joined(x, to_y(mean)), _joined(np.concatenate([x, x[::-1]]), to_y(outline)), [], not_finite)
 
 
 def _joined(x: np.ndarray, y: np.ndarray) -> str:

@@ -47,7 +47,7 @@ def _render(runs: Sequence[Run]) -> str:
         sections={title: list(filter(None, drawn)) for title, drawn in _sections(runs)},
         frame=charts,
         phases=PHASES,
-        time_shares=[summaries.time_shares(run) for run in runs],
+        time_fractions=[summaries.time_fractions(run) for run in runs],
         differences=differences,
         common={key: values[0] for key, values in by_key if key not in differences and values[0] is not None},
         starts=[(number, _start_row(start)) for number, run in enumerate(runs) for start in run.starts],
@@ -57,9 +57,9 @@ def _render(runs: Sequence[Run]) -> str:
 def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, list[Chart | None]]]:
     yield "Training loss", [chart(runs, "loss", "loss", axis) for axis in _AXES]
     others = [chart(runs, key, key, "steps") for key in summaries.evaluation_keys(runs) if key != "eval_loss"]
-    yield "Held out", [chart(runs, "eval_loss", "eval_loss", axis) for axis in _AXES] + others
+    yield "Validation", [chart(runs, "eval_loss", "eval_loss", axis) for axis in _AXES] + others
     yield (
-        "Optimizer and speed",
+        "Optimizer and throughput",
         [
             chart(runs, "lr", "learning rate", "steps", from_zero=True),
             chart(runs, "grad_norm", "gradient norm", "steps"),
@@ -74,8 +74,8 @@ def _start_row(start: dict[str, Any]) -> list[str]:
         for kind in start.get("hardware", ())
     ]
     commits = [
-        f"{place.replace('_', ' ')} {commit[:10]}{' with changes' * commit.endswith('-dirty')}"
-        for place, commit in start.get("git", {}).items()
+        f"{folder.replace('_', ' ')} {commit[:10]}{' with changes' * commit.endswith('-dirty')}"
+        for folder, commit in start.get("git", {}).items()
         if commit
     ]
     return [

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
+from pretrain.checkpoints.run_marker import RunMarker
 from pretrain.errors import UserError, redact
 from pretrain.runs.files import CONFIG, ENGINE, MARKER, METRICS, STARTS, parse_settings, parse_starts
 from pretrain.storage.mirror import RemoteFolder
@@ -27,7 +28,7 @@ Axis = Literal["steps", "tokens", "seconds"]
 class Series:
     steps: np.ndarray
     values: np.ndarray
-    """NaN where the figure was not finite."""
+    """NaN where the metric was not finite."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,7 @@ class Run:
         return int(self.series[key].steps[-1]) if key in self.series else None
 
     def total(self, key: str) -> float:
-        """Of a figure that each line gives as the mean for a step since the line before."""
+        """The sum over all steps of a metric that each line gives as the mean since the line before."""
         if key not in self.series:
             return 0.0
         means, first_step = self.series[key], self.starts[0]["step"] if self.starts else 0
@@ -59,76 +60,72 @@ class Run:
         return values[~np.isnan(values)]
 
     def along(self, axis: Axis, steps: np.ndarray) -> np.ndarray:
-        """Where the run stood at these steps. An evaluation's line does not say."""
+        """The run's position on the axis at these steps. It is interpolated, since an evaluation's line lacks it."""
         if axis == "steps":
             return steps
         known = self.series.get(axis, Series(np.empty(0), np.empty(0)))
         return np.interp(steps, np.append(0, known.steps), np.append(0, known.values))
 
 
-def read_runs(locations: Sequence[str]) -> tuple[list[Run], list[str]]:
-    """Also gives the files and folders that are no runs, which `runs/*` may well match."""
-    places = list(dict.fromkeys(one if is_url(one) else str(Path(one).expanduser().resolve()) for one in locations))
-    found = {place: _read(place, name) for place, name in zip(places, _short_names(places), strict=True)}
-    runs, others = list(filter(None, found.values())), [place for place, run in found.items() if not run]
-    for place in others:
-        if not runs or not os.path.exists(place):  # noqa: PTH110  it takes any text
-            inner = [] if is_url(place) else sorted(Path(place).glob(f"*/{METRICS}"))
+def read_runs(names: Sequence[str]) -> tuple[list[Run], list[str]]:
+    """Also returns the files and folders that are not runs, which `runs/*` may well match."""
+    folders = list(dict.fromkeys(one if is_url(one) else str(Path(one).expanduser().resolve()) for one in names))
+    found = {folder: _read(folder, name) for folder, name in zip(folders, _short_names(folders), strict=True)}
+    runs, others = list(filter(None, found.values())), [folder for folder, run in found.items() if not run]
+    for folder in others:
+        if not runs or not os.path.exists(folder):  # noqa: PTH110  it accepts any string
+            inner = [] if is_url(folder) else sorted(Path(folder).glob(f"*/{METRICS}"))
             raise UserError(
-                f"{place} is not a run's folder: it has no {METRICS} with figures.",
+                f"{folder} is not a run's folder: it has no {METRICS} with metrics.",
                 f"Name the runs in it, such as {inner[0].parent}." if inner else "Name the `output` of an experiment.",
             )
     return runs, others
 
 
-def _short_names(places: Sequence[str]) -> list[str]:
-    """As few of each path's last parts as tell it from the others."""
-    paths = [redact(place).rstrip("/").split("/") for place in places]
+def _short_names(folders: Sequence[str]) -> list[str]:
+    """The shortest ending of each path that distinguishes it from the others."""
+    paths = [redact(folder).rstrip("/").split("/") for folder in folders]
 
-    def shortest(own: list[str]) -> str:
-        apart = (n for n in range(1, len(own)) if sum(other[-n:] == own[-n:] for other in paths) == 1)
-        return "/".join(own[-next(apart, len(own)) :])
+    def shortest(parts: list[str]) -> str:
+        unique = (n for n in range(1, len(parts)) if sum(other[-n:] == parts[-n:] for other in paths) == 1)
+        return "/".join(parts[-next(unique, len(parts)) :])
 
     return list(map(shortest, paths))
 
 
-def _read(place: str, name: str) -> Run | None:
-    def whole(file: str) -> bytes:
-        with _open(place, file) as opened:
+def _read(folder: str, name: str) -> Run | None:
+    def content(file: str) -> bytes:
+        with _open(folder, file) as opened:
             return opened.read()
 
-    def entry(file: str, key: str) -> Any:
-        with suppress(ValueError, LookupError, TypeError):
-            return json.loads(whole(file))[key]
-        return None
-
-    starts = parse_starts(stored, f"{place}/{STARTS}")["starts"] if (stored := whole(STARTS)) else []
-    with _open(place, METRICS) as lines:
+    starts = parse_starts(stored, f"{folder}/{STARTS}")["starts"] if (stored := content(STARTS)) else []
+    with _open(folder, METRICS) as lines:
         series = _series(_with_seconds(_parsed(lines), sorted(start["time"] for start in starts)))
-    if not series and entry(MARKER, "program") != "pretrain":
+    marker = RunMarker.parse(content(MARKER), folder)
+    if not series and not marker:
         return None
-    settings = parse_settings(whole(CONFIG), f"{place}/{CONFIG}")
-    if engine := entry(ENGINE, "_summary"):  # one JSON's name can stand for different contents
-        settings["engine"] = str(engine)
-    finished = bool(entry(MARKER, "finished"))
-    return Run(name=name, location=redact(place), finished=finished, settings=settings, starts=starts, series=series)
+    settings = parse_settings(content(CONFIG), f"{folder}/{CONFIG}")
+    with suppress(ValueError, LookupError, TypeError):  # one JSON's name can stand for different contents
+        settings["engine"] = str(json.loads(content(ENGINE))["_summary"])
+    finished = bool(marker and marker.finished)
+    return Run(name=name, location=redact(folder), finished=finished, settings=settings, starts=starts, series=series)
 
 
-def _open(place: str, file: str) -> BinaryIO:
-    """A missing file is an empty one."""
-    if is_url(place):
-        return io.BytesIO(RemoteFolder(place).read(file) or b"")
+def _open(folder: str, file: str) -> BinaryIO:
+    """A missing file is read as empty."""
+    if is_url(folder):
+        return io.BytesIO(RemoteFolder(folder).read(file) or b"")
     try:
-        return Path(place, file).open("rb")
+        return Path(folder, file).open("rb")
     except (FileNotFoundError, NotADirectoryError):
         return io.BytesIO()
     except OSError as error:
-        raise UserError(f"Cannot read {place}/{file}: {error.strerror}.", "Check its permissions.") from None
+        raise UserError(f"Cannot read {folder}/{file}: {error.strerror}.", "Check its permissions.") from None
 
 
 def _parsed(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     for text in lines:
-        with suppress(ValueError):  # a kill tears the last line, and a running job may be half through one
+        with suppress(ValueError):  # the last line may be incomplete, after a kill or while the job runs
             line = json.loads(text)
             if isinstance(line, dict) and isinstance(line.get("step"), int):
                 yield line

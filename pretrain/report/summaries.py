@@ -15,7 +15,7 @@ _LONGEST_IN_TERMINAL = 48
 
 
 def summary(run: Run) -> dict[str, Any]:
-    held_out, speeds, tokens = run.finite("eval_loss"), run.finite("tokens_per_second"), run.last("tokens")
+    losses, throughputs, tokens = run.finite("eval_loss"), run.finite("tokens_per_second"), run.last("tokens")
     return {
         "name": run.name,
         "output": run.location,
@@ -26,8 +26,8 @@ def summary(run: Run) -> dict[str, Any]:
         "loss": run.last("loss"),
         "eval_loss": run.last("eval_loss"),
         "eval_step": run.last_step_of("eval_loss"),
-        "best_eval_loss": float(held_out.min()) if len(held_out) else None,
-        "tokens_per_second": float(np.median(speeds)) if len(speeds) else None,
+        "best_eval_loss": float(losses.min()) if len(losses) else None,
+        "tokens_per_second": float(np.median(throughputs)) if len(throughputs) else None,
     } | {key: run.last(key) for key in evaluation_keys([run])}
 
 
@@ -37,7 +37,7 @@ def evaluation_keys(runs: Sequence[Run]) -> list[str]:
     return sorted((key for key in keys if not key.endswith("_seconds")), key=lambda key: not key.endswith("_loss"))
 
 
-def time_shares(run: Run) -> dict[str, float]:
+def time_fractions(run: Run) -> dict[str, float]:
     spent = {phase: run.total(f"{phase}_seconds") for phase in PHASES}
     return {phase: seconds / sum(spent.values()) for phase, seconds in spent.items() if seconds > 0}
 
@@ -69,10 +69,10 @@ def overview(runs: Sequence[Run]) -> list[list[str]]:
 
     losses = ["loss", *(key for key in evaluation_keys(runs) if key.endswith("_loss"))]
     rows = [["run", "state", "step", "tokens", "time", "tokens/s", *losses]]
-    for run, facts in zip(runs, map(summary, runs), strict=True):
+    for run, totals in zip(runs, map(summary, runs), strict=True):
         state = "finished" if run.finished else "unfinished"
-        row = [run.name, state, f"{facts['step']:,}", formatting.count(facts["tokens"])]
-        row += [formatting.duration(facts["seconds"]), formatting.count(facts["tokens_per_second"])]
+        row = [run.name, state, f"{totals['step']:,}", formatting.count(totals["tokens"])]
+        row += [formatting.duration(totals["seconds"]), formatting.count(totals["tokens_per_second"])]
         rows.append(row + [loss(run, key) for key in losses])
     return rows
 
@@ -82,7 +82,7 @@ def as_json(runs: Sequence[Run]) -> dict[str, Any]:
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
     return {
-        "runs": [summary(run) | {"time_shares": time_shares(run), "starts": run.starts} for run in runs],
+        "runs": [summary(run) | {"time_shares": time_fractions(run), "starts": run.starts} for run in runs],
         "differences": {key: list(map(plain, values)) for key, values in differences(runs).items()},
     }
 

@@ -1,1 +1,1 @@
-"""A run's folder: who may write it, and the files in which it describes itself."""
+"""A run's folder: its lock, and the files that describe the run."""

@@ -1,13 +1,12 @@
-"""The files in which a run describes itself, for those who write them and those who read them without torch."""
+"""The names of a run's files, and the readers that need no torch."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from pretrain.errors import UserError, brief, redact, refuse_newer
+from pretrain.errors import UserError, redact, refuse_newer
+from pretrain.runs.config_file import read_config
 
 MARKER = "run.json"
 FINETUNING = "finetune.json"
@@ -20,11 +19,11 @@ PROFILE = "profile"
 STARTS = "starts.json"
 STARTS_FORMAT = 1
 PHASES = ("data", "forward", "backward", "optimizer", "checkpoint")
-"""A step's line of the metrics has PHASE_seconds for each."""
+"""A step's line in metrics.jsonl has a key PHASE_seconds for each."""
 
 
 def run_of(name: str) -> Path | None:
-    """The run that this is, or whose checkpoint or model it is. For a fine-tuning, any seed's: they share data."""
+    """The run folder of a run, a checkpoint or a model. A fine-tuning gives its first seed: all have the same data."""
     path = Path(name).expanduser().absolute()
     folder = path.parents[1] if path.parent.name == "checkpoints" else path.parent if path.name == "model" else path
     runs = sorted(folder.glob("seed-*")) if (folder / FINETUNING).is_file() else [folder]
@@ -40,12 +39,8 @@ def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def parse_settings(content: bytes | str, name: object) -> dict[str, Any]:
-    """config.yaml by dotted key, without credentials. A list is given as JSON text."""
-    try:
-        tree = yaml.safe_load(content)
-    except yaml.YAMLError as error:
-        raise UserError(f"{name} is not YAML: {brief(error)}", "Mend or remove it.") from None
-    return {key: _scalar(value) for key, value in leaves(tree) if key}
+    """config.yaml for display: scalars by dotted key, without credentials. A list is given as JSON text."""
+    return {key: _scalar(value) for key, value in leaves(read_config(content, name)) if key}
 
 
 def _scalar(value: Any) -> str | float | None:
@@ -55,11 +50,15 @@ def _scalar(value: Any) -> str | float | None:
 
 
 def parse_starts(content: bytes, name: object) -> dict[str, Any]:
-    """starts.json: the run's `id`, and its `starts` from the first on."""
+    """starts.json: the run's `id`, and its `starts` in order. A later format would be migrated here."""
     try:
         stored = json.loads(content)
         refuse_newer(name, stored["format"], STARTS_FORMAT)
-        starts = [start | {"time": float(start["time"]), "step": int(start["step"])} for start in stored["starts"]]
+        details = ("versions", "system", "hosts", "hardware", "git")
+        starts = [
+            {"time": float(start["time"]), "step": int(start["step"])} | {k: start[k] for k in details if k in start}
+            for start in stored["starts"]
+        ]
         return {"format": STARTS_FORMAT, "id": str(stored["id"]), "starts": starts}
     except (ValueError, LookupError, TypeError):
-        raise UserError(f"{name} is cut short or corrupt.", "Copy it again, or remove it.") from None
+        raise UserError(f"{name} is truncated or corrupt.", "Copy it again, or remove it.") from None

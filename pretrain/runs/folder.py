@@ -1,30 +1,34 @@
-"""A run's folder: who may write it, and what it says about the run."""
+"""A run's folder: its lock, and the marker that says whether the run has finished."""
 
-import json
-import uuid
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
-from pretrain.checkpoints.format import RunState
 from pretrain.checkpoints.history import CheckpointHistory
+from pretrain.checkpoints.run_marker import RunMarker
+from pretrain.checkpoints.state import RunState
 from pretrain.distributed import Ranks
-from pretrain.errors import UserError, redact, refuse_newer
+from pretrain.errors import UserError, redact
 from pretrain.runs.files import CONFIG, LOG, MARKER
 from pretrain.runs.mount_checks import check_output_mount, output_not_shared
 from pretrain.storage.atomic import is_unfinished, remove_unfinished, write_json, writing
 from pretrain.storage.locks import Lease, MountedFolder, take_lock
 from pretrain.storage.visibility import appears, exists, list_names, refresh
 
-FORMAT = 1
-
 _LOCK = ".lock"
-HARMLESS = {_LOCK, Lease.NAME, "lost+found", ".DS_Store"}
+_IGNORED = {_LOCK, Lease.NAME, "lost+found", ".DS_Store"}
+
+
+def significant_names(folder: Path) -> list[str]:
+    """What a folder holds, besides locks, unfinished files and the file system's own."""
+    refresh(folder)
+    with writing(folder):
+        return [name for name in list_names(folder) if name not in _IGNORED and not is_unfinished(Path(name))]
 
 
 class RunFolder:
-    """The main rank owns it. The others only write their own files into the drafts of its checkpoints."""
+    """The main rank owns it. The other ranks only write their files into the drafts of its checkpoints."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -43,14 +47,11 @@ class RunFolder:
 
     def inspect(self) -> None:
         """Refuse a folder that holds something else, and lock one that holds a run. Creates nothing."""
-        refresh(self.path)
-        with writing(self.path):
-            names = list_names(self.path)
-        if MARKER not in names:
-            self._refuse_foreign([name for name in names if not is_unfinished(Path(name))])
-            return
-        self._read_marker()
-        self._acquire()
+        names = significant_names(self.path)
+        self._refuse_foreign(names)
+        if MARKER in names:
+            self._read_marker()
+            self._acquire()
 
     def check_mount(self, ranks: Ranks) -> None:
         check_output_mount(self.path, ranks)
@@ -65,7 +66,7 @@ class RunFolder:
                     raise output_not_shared(self.location, ranks)
 
     def claim(self) -> None:
-        """Mark the folder as that of a run under way."""
+        """Mark the folder as that of a running job."""
         if not self._lock:
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -85,45 +86,38 @@ class RunFolder:
             lock.release()
 
     def finished_state(self) -> RunState | None:
-        """The state at which `model/` was written, if the run has not gone on since."""
-        stored = self._read_marker()["finished"] if exists(self._marker) else None
-        return RunState.from_json(stored) if stored and self._has_model() else None
+        """The state at which `model/` was written, unless the run has continued since."""
+        state = self._read_marker().finished if exists(self._marker) else None
+        return state if state and self._has_model() else None
 
     def finished_model(self) -> Path:
         return self.model
 
     def mark_finished(self, state: RunState | None) -> None:
-        # The random word tells this folder from one of the same name on another host's disk.
-        marker = {"format": FORMAT, "program": "pretrain", "written": uuid.uuid4().hex}
-        write_json(self._marker, marker | {"finished": state and state.to_json()})
+        write_json(self._marker, RunMarker(state).to_json())
         self._publish(with_model=state is not None)
 
     def _publish(self, with_model: bool) -> None:
-        """Nothing to do: the files are in their place."""
+        """A local folder has nothing to upload."""
 
     def _has_model(self) -> bool:
         return self.model.is_dir()
 
     def _refuse_foreign(self, names: list[str]) -> None:
-        if foreign := [name for name in names if name not in HARMLESS]:
+        if MARKER not in names and (foreign := [name for name in names if name not in _IGNORED]):
             raise UserError(
                 f"output: {self.location} holds {foreign[0]}, and is not a run's folder.",
                 "Choose a new or empty folder.",
             )
 
-    def _read_marker(self) -> dict[str, Any]:
-        try:
-            marker = json.loads(self._marker.read_bytes())
-            is_ours = marker["program"] == "pretrain"
-        except (OSError, ValueError, KeyError, TypeError):
-            is_ours = False
-        if not is_ours:
-            raise UserError(
-                f"output: {self._marker} is unreadable, or another program's.",
-                'Choose another folder. If it is a run, write {"format": 1, "program": "pretrain", "finished": null}.',
-            )
-        refuse_newer(self.path, marker["format"], FORMAT)
-        return marker
+    def _read_marker(self) -> RunMarker:
+        with suppress(OSError):
+            if marker := RunMarker.parse(self._marker.read_bytes(), self.path):
+                return marker
+        raise UserError(
+            f"output: {self._marker} is unreadable, or another program's.",
+            'Choose another folder. If it is a run, write {"format": 1, "program": "pretrain", "finished": null}.',
+        )
 
     def _acquire(self) -> None:
         self._lock = take_lock(self.path / _LOCK)

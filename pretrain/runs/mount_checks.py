@@ -1,4 +1,4 @@
-"""Checking, before any long work, that a job's hosts share the output's folder, and the locks of what they share."""
+"""Checking, before any long work, that a job's hosts share the output folder and that locks hold between them."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,7 +16,7 @@ def check_output_mount(output: Path, ranks: Ranks) -> None:
 
 
 def check_cache_mount(setting: str | None, ranks: Ranks) -> None:
-    """Each host may have a cache of its own."""
+    """The cache need not be shared. If it is, its locks must hold."""
     _probe(Cache(setting).folder, ranks, "data.cache", "Or put it on each host's own disk.", must_be_shared=False)
 
 
@@ -33,14 +33,14 @@ def _probe(folder: Path, ranks: Ranks, key: str, alternative: str, must_be_share
         return
     folders = [folder.absolute(), *folder.absolute().parents]
     with ExitStack() as held:
-        place = None
+        locked = None
         with ranks.together():
             if ranks.is_main:
-                place = _lock_new_file(folders, held, must_be_shared)
-        place = ranks.gather(place)[0]
+                locked = _lock_new_file(folders, held, must_be_shared)
+        locked = ranks.gather(locked)[0]
         with ranks.together():
-            if place and ranks.is_first_on_host and not ranks.is_main:
-                probe = folders[min(place[0], len(folders) - 1)] / place[1]
+            if locked and ranks.is_first_on_host and not ranks.is_main:
+                probe = folders[min(locked[0], len(folders) - 1)] / locked[1]
                 is_shared = appears(probe.parent, probe.exists) if must_be_shared else exists(probe)
                 if must_be_shared and not is_shared:
                     raise output_not_shared(folder, ranks)
@@ -51,7 +51,7 @@ def _probe(folder: Path, ranks: Ranks, key: str, alternative: str, must_be_share
 
 
 def _lock_new_file(folders: list[Path], held: ExitStack, must_be_writable: bool) -> tuple[int, str] | None:
-    """Which of the folders it is in, and its name."""
+    """Gives the index of the folder that holds the file, and the file's name."""
     parent = existing_parent(folders[0])
     probe = unfinished_name(parent / "probe")
     try:
@@ -60,7 +60,7 @@ def _lock_new_file(folders: list[Path], held: ExitStack, must_be_writable: bool)
     except UserError:
         if must_be_writable:
             raise
-        return None  # nobody takes locks in a cache that is only read
+        return None  # a read-only cache needs no locks
     held.callback(probe.unlink, missing_ok=True)
     if lock := take_lock(probe):
         held.callback(lock.release)

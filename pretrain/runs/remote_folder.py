@@ -1,4 +1,4 @@
-"""A run whose output is a URL. It works in a local folder, which a thread copies out."""
+"""A run whose output is a URL. It works in a local folder, which a thread uploads."""
 
 import shutil
 import threading
@@ -37,8 +37,7 @@ class RemoteRunFolder(RunFolder):
 
     def inspect(self) -> None:
         names = self._remote.names()
-        if MARKER not in names:
-            self._refuse_foreign([name for name in names if name != Lease.NAME])
+        self._refuse_foreign(names)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
         self._acquire()  # finds out now whether we may write
@@ -55,7 +54,7 @@ class RemoteRunFolder(RunFolder):
         self._uploader.start()
 
     def check_mount(self, ranks: Ranks) -> None:
-        """The hosts need no shared one."""
+        """The hosts need no shared mount."""
 
     def check_shared(self, ranks: Ranks) -> None:
         """Each rank reaches the URL by itself, with its host's endpoint and credentials."""
@@ -80,7 +79,7 @@ class RemoteRunFolder(RunFolder):
         if self._uploader.is_alive():
             self._closing.set()
             self._uploader.join()
-            with suppress(PretrainError):  # the run's own outcome matters more
+            with suppress(PretrainError):  # a failed upload must not hide the run's outcome
                 self._upload_records()
         super().release()
 
@@ -111,6 +110,6 @@ class RemoteRunFolder(RunFolder):
 
     def _keep_uploading(self) -> None:
         while not self._closing.wait(_SECONDS_BETWEEN_UPLOADS):
-            # A fault that lasts is reported by the next checkpoint, which goes the same way.
+            # If the failure lasts, the next checkpoint's upload reports it.
             with suppress(PretrainError, OSError):
                 self._upload_records()

@@ -1,99 +1,75 @@
-"""What a run writes down about its own settings."""
+"""Recording a run's settings, and comparing them between starts and between ranks."""
 
-import copy
-import dataclasses
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from pretrain.config.experiment import Experiment, as_list
-from pretrain.config.parsing import dump_experiment
 from pretrain.data.file_patterns import absolute, named_sets
 from pretrain.engine.settings import EngineSettings
-from pretrain.errors import UserError, redact
+from pretrain.errors import NewerFormat, UserError, redact
 from pretrain.models.presets import PRESETS
+from pretrain.runs.config_file import config_text, settings_of
 from pretrain.runs.files import ENGINE, leaves, parse_settings
 from pretrain.runs.folder import RunFolder
 from pretrain.storage.atomic import write_json, write_text
+
+_SOURCES = ("model.name", "tokenizer.name", "tokenizer.target")
+_PATHS = (*_SOURCES, "output", "data.cache", "start.checkpoint")
+_DATA_PATTERNS = ("data.train", "data.eval", "data.probe")
 
 log = logging.getLogger(__name__)
 
 
 def record_settings(folder: RunFolder, experiment: Experiment, settings: EngineSettings) -> None:
-    text = redact(dump_experiment(_with_absolute_paths(experiment)))
+    text = redact(config_text(_with_absolute_paths(settings_of(experiment))))
     engine_file = folder.path / ENGINE
+    now = parse_settings(text, folder.config) | {"the engine": settings.describe()}
     try:
-        former, now = (dict(leaves(yaml.safe_load(version))) for version in (folder.config.read_bytes(), text))
-        former["the engine"], now["the engine"] = json.loads(engine_file.read_bytes())["_summary"], settings.describe()
-    except (OSError, ValueError, KeyError, yaml.YAMLError):
-        former = now = {}
-    if changes := [f"{key} from {former.get(key)} to {new}" for key, new in now.items() if former.get(key) != new]:
+        former = _former_settings(folder) | {"the engine": json.loads(engine_file.read_bytes())["_summary"]}
+    except (OSError, ValueError, KeyError):
+        former = {}
+    changes = [f"{key} from {former.get(key)} to {new}" for key, new in now.items() if former.get(key) != new]
+    if changes and "output" in former:
         log.info("Changed since the last start: %s", "; ".join(changes))
     write_text(folder.config, text)
     write_json(engine_file, {"_summary": settings.describe()} | settings.for_deepspeed())
 
 
 def unchanged_sources(folder: RunFolder, experiment: Experiment) -> set[str]:
-    """The keys of the model and the tokenizers that name what they did at the run's last start."""
-    try:
-        former = parse_settings(folder.config.read_bytes(), folder.config)
-    except (OSError, UserError):
-        return set()
-    tokenizer = experiment.tokenizer
-    names = {
-        "model.name": experiment.model.name,
-        "tokenizer.name": tokenizer.name,
-        "tokenizer.target": tokenizer.target,
-    }
-    return {
-        key
-        for key, name in names.items()
-        if name and former.get(key) in (redact(name), str(Path(name).expanduser().absolute()))
-    }
+    """The keys of the model and the tokenizers that have the same value as at the run's last start."""
+    former, now = _former_settings(folder), settings_of(experiment)
+    return {key for key in _SOURCES if now[key] and former.get(key) in (redact(now[key]), _absolute(now[key]))}
 
 
 def shared_settings(experiment: Experiment, settings: EngineSettings) -> dict[str, Any]:
-    """What must be the same on all ranks. Where inputs lie may differ: their contents are compared later."""
-    flat = dict(leaves(dataclasses.asdict(experiment) | {"deepspeed": settings.json_file.entries}))
-    places = (
-        "data.train",
-        "data.eval",
-        *(f"data.eval.{name}" for name in named_sets(experiment.data.eval)),
-        "data.probe",
-        "data.cache",
-        "model.name",
-        "tokenizer.name",
-        "tokenizer.target",
-        "start.checkpoint",
-        "output",
-    )
-    return {key: value for key, value in flat.items() if key not in places} | {"the engine": settings.describe()}
+    """What must be the same on all ranks. The paths of inputs may differ, since their contents are compared later."""
+    shared = {key: value for key, value in settings_of(experiment).items() if key not in _PATHS + _DATA_PATTERNS}
+    return dict(leaves(shared | {"deepspeed": settings.json_file.entries, "the engine": settings.describe()}))
 
 
-def _with_absolute_paths(experiment: Experiment) -> Experiment:
+def _former_settings(folder: RunFolder) -> dict[str, Any]:
+    try:
+        return parse_settings(folder.config.read_bytes(), folder.config)
+    except NewerFormat:
+        raise
+    except (OSError, UserError):
+        return {}
+
+
+def _with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """So that config.yaml runs from any folder."""
-
-    def if_local(name: Any) -> Any:
-        is_path = isinstance(name, str) and name not in PRESETS and Path(name).expanduser().exists()
-        return str(Path(name).expanduser().absolute()) if is_path else name
-
-    resolved = copy.deepcopy(experiment)
-    for section, key in [
-        (resolved, "output"),
-        (resolved, "deepspeed"),
-        (resolved.model, "name"),
-        (resolved.tokenizer, "name"),
-        (resolved.tokenizer, "target"),
-        (resolved.tokenizer, "add_words"),
-        (resolved.data, "cache"),
-        (resolved.start, "checkpoint"),
-    ]:
-        setattr(section, key, if_local(getattr(section, key)))
-    resolved.data.train = [absolute(entry) for entry in as_list(resolved.data.train)]
-    sets: Any = {name: list(map(absolute, entries)) for name, entries in named_sets(resolved.data.eval).items()}
-    resolved.data.eval = sets.get("") or sets or []
-    resolved.data.probe = resolved.data.probe and absolute(resolved.data.probe)
+    resolved = dict(settings)
+    for key in (*_PATHS, "deepspeed", "tokenizer.add_words"):
+        if isinstance(name := settings[key], str) and name not in PRESETS and Path(name).expanduser().exists():
+            resolved[key] = _absolute(name)
+    resolved["data.train"] = [absolute(entry) for entry in as_list(settings["data.train"])]
+    sets = {name: list(map(absolute, entries)) for name, entries in named_sets(settings["data.eval"]).items()}
+    resolved["data.eval"] = sets.get("") or sets or []
+    resolved["data.probe"] = settings["data.probe"] and absolute(settings["data.probe"])
     return resolved
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

@@ -1,4 +1,4 @@
-"""Writing down, at each start of a run, the code and the machines that it runs on."""
+"""Recording the code and the hardware of each start of a run in starts.json."""
 
 import logging
 import platform
@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 
 def gather_hardware(ranks: Ranks) -> list[dict[str, Any]]:
     """An entry for each kind of device. All ranks call it."""
-    own = device_name(ranks.device), memory_per_rank(ranks.device, ranks.local_size), torch.get_num_threads()
+    local = device_name(ranks.device), memory_per_rank(ranks.device, ranks.local_size), torch.get_num_threads()
     return [
         {"device": device, "ranks": count, "memory_bytes": memory, "threads": threads}
-        for (device, memory, threads), count in Counter(ranks.gather(own)).items()
+        for (device, memory, threads), count in Counter(ranks.gather(local)).items()
     ]
 
 
@@ -45,7 +45,7 @@ def device_name(device: torch.device) -> str:
 
 
 def record_start(run_folder: Path, step: int, hardware: list[dict[str, Any]], ranks: Ranks) -> dict[str, Any]:
-    """Add this start to starts.json, and give all that the file then holds."""
+    """Add this start to starts.json, and return the file's new content."""
     file = run_folder / STARTS
     record: dict[str, Any] = {"format": STARTS_FORMAT, "id": uuid.uuid4().hex, "starts": []}
     try:
@@ -53,19 +53,20 @@ def record_start(run_folder: Path, step: int, hardware: list[dict[str, Any]], ra
     except NewerFormat:
         raise
     except UserError as error:
-        log.warning("%s It begins anew, and the run gets a new id", error.problem)
+        log.warning("%s It is replaced, and the run gets a new id", error.problem)
     # The first on the path is the one that was imported. A clone may have none.
     installed = {name: found.version for name in _PACKAGES for found in islice(metadata.distributions(name=name), 1)}
     start = {
+        "time": time.time(),
         "step": step,
         "versions": installed | {"python": platform.python_version(), "cuda": torch.version.cuda},
         "system": platform.platform(),
         "hosts": len(set(ranks.hosts)) or 1,
         "hardware": hardware,
-        # An installed copy may lie inside the user's repository, whose commit is not ours.
+        # An installed copy may be inside the user's repository, whose commit is not ours.
         "git": {"working_folder": _commit(Path()), "pretrain": _commit(_CLONE) if (_CLONE / ".git").exists() else None},
     }
-    record["starts"].append({"time": time.time()} | start)
+    record["starts"].append(start)
     write_json(file, record)
     return record
 

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(workspace, ranks, stage, kills):
     settings = {"model__overrides": SHAPE, "steps": 5 * kills + 10, "eval_every": 7, "checkpoint__every": 2}
     settings["deepspeed"] = engine_json(stage, gradient_accumulation_steps=2)
-    assert Job(workspace.folder, workspace.flags("calm", **settings), ranks).statuses() == [0] * ranks
-    output, rng, torn_saves = workspace.folder / "killed", random.Random(0), 0
+    assert Job(workspace.folder, workspace.flags("uninterrupted", **settings), ranks).statuses() == [0] * ranks
+    output, rng, interrupted_saves = workspace.folder / "killed", random.Random(0), 0
 
     def drafts():
         return set((output / "checkpoints").glob(".step-*.partial"))
@@ -38,30 +38,30 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(workspace, ran
             else:
                 time.sleep(rng.uniform(0, 0.02))
         assert job.kill()[0] == -signal.SIGKILL, job.output
-        torn_saves += bool(drafts() - old_drafts)
+        interrupted_saves += bool(drafts() - old_drafts)
     last = Job(workspace.folder, workspace.flags("killed", **settings), ranks)
     assert last.statuses() == [0] * ranks, last.output
-    assert torn_saves
+    assert interrupted_saves
     assert "Resuming" in last.output
     assert "damaged" not in (output / "train.log").read_text()
-    assert workspace.checkpoints("killed") == workspace.checkpoints("calm")
+    assert workspace.checkpoints("killed") == workspace.checkpoints("uninterrupted")
     for key in ("step", "loss", "eval_loss"):
-        assert workspace.series("killed", key) == workspace.series("calm", key)
-    torch.testing.assert_close(workspace.weights("killed"), workspace.weights("calm"), rtol=0, atol=0)
+        assert workspace.series("killed", key) == workspace.series("uninterrupted", key)
+    torch.testing.assert_close(workspace.weights("killed"), workspace.weights("uninterrupted"), rtol=0, atol=0)
 
 
 def test_a_run_moves_between_rank_counts_and_zero_stages(workspace):
     settings = {"schedule__name": "constant"}
-    workspace.train("calm", **settings, steps=15)
+    workspace.train("uninterrupted", **settings, steps=15)
     for leg, (ranks, stage) in enumerate([(2, 3), (1, 0), (2, 2), (3, 1), (3, 3)], start=1):
         job = Job(workspace.folder, workspace.flags(**settings, steps=3 * leg, deepspeed=engine_json(stage)), ranks)
         assert job.statuses() == [0] * ranks, job.output
-    assert workspace.series() == pytest.approx(workspace.series("calm"), abs=1e-4)
-    torch.testing.assert_close(workspace.weights(), workspace.weights("calm"), rtol=0, atol=1e-4)
+    assert workspace.series() == pytest.approx(workspace.series("uninterrupted"), abs=1e-4)
+    torch.testing.assert_close(workspace.weights(), workspace.weights("uninterrupted"), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("stage", range(4))
-def test_each_rank_writes_about_its_share_and_no_value_twice(workspace, stage):
+def test_each_rank_writes_its_shard_and_no_value_twice(workspace, stage):
     assert Job(workspace.folder, workspace.flags(steps=1, deepspeed=engine_json(stage)), 2).statuses() == [0, 0]
     sizes = []
     for file in (workspace.folder / "run/checkpoints/step-1").glob("*.safetensors"):
@@ -128,5 +128,5 @@ def test_a_disk_that_really_fills_up(workspace):
     assert "Traceback" not in done.stdout
     assert "step-1" in workspace.checkpoints()
     workspace.train(**settings)
-    workspace.train("calm")
-    assert workspace.series() == workspace.series("calm")
+    workspace.train("uninterrupted")
+    assert workspace.series() == workspace.series("uninterrupted")

@@ -42,22 +42,22 @@ SETUPS = {
         "steps": None,
         "tokens": 2000,
     },
-    "learnt-tokenizer": {"tokenizer__name": None, "tokenizer__vocab_size": 80},
+    "trained-tokenizer": {"tokenizer__name": None, "tokenizer__vocab_size": 80},
     "foreground": {"checkpoint__background": False},
 }
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_a_stopped_run_goes_on_bit_for_bit(workspace, setup):
+def test_a_stopped_run_resumes_bit_for_bit(workspace, setup):
     settings = DROPOUT | {"steps": 9, "eval_every": 4} | SETUPS[setup]
-    workspace.train("whole", **settings)
+    workspace.train("uninterrupted", **settings)
     for step in (2, 5):
         result = workspace.train("stopped", [StopAfter(step)], **settings)
         assert (result.finished, result.step) == (False, step)
         assert not (result.output / "model").exists()
         shutil.rmtree(workspace.folder / "cache")
     assert workspace.train("stopped", **settings).finished
-    assert_same_run(workspace, "whole", "stopped")
+    assert_same_run(workspace, "uninterrupted", "stopped")
 
 
 def test_resuming_is_a_seek(workspace, monkeypatch):
@@ -80,13 +80,13 @@ def test_a_finished_run_says_so_and_changes_nothing(workspace, capsys):
     before = snapshot(first.output)
     assert workspace.train(eval_every=3) == first
     assert "has finished" in capsys.readouterr().out
-    with pytest.raises(UserError, match="no checkpoint to go on from"):
+    with pytest.raises(UserError, match="but no checkpoint"):
         workspace.train(steps=9)
     assert snapshot(first.output) == before
 
 
 @pytest.mark.parametrize(("schedule", "jumps"), [("linear", True), ("constant", False)])
-def test_raising_steps_continues_and_reports_a_jump_of_the_rate(workspace, capsys, schedule, jumps):
+def test_raising_steps_continues_and_reports_a_jump_of_the_learning_rate(workspace, capsys, schedule, jumps):
     workspace.train(schedule__name=schedule)
     before = workspace.weights()["cls.predictions.bias"].clone()
     assert workspace.train(schedule__name=schedule, steps=9).finished
@@ -98,10 +98,10 @@ def test_raising_steps_continues_and_reports_a_jump_of_the_rate(workspace, capsy
 
 
 def test_a_run_killed_between_its_last_checkpoint_and_the_export_just_exports(workspace):
-    workspace.train("whole")
+    workspace.train("uninterrupted")
     shutil.rmtree(workspace.train().output / "model")
     assert workspace.train().finished
-    assert_same_run(workspace, "run", "whole")
+    assert_same_run(workspace, "run", "uninterrupted")
 
 
 def test_a_decay_branched_off_the_stable_phase_equals_a_run_planned_so(workspace, capsys):
@@ -142,11 +142,18 @@ def test_a_second_stage_may_add_a_head(workspace, capsys):
 
 
 def edit_one_word(workspace):
-    workspace.corpus.write_text(workspace.corpus.read_text().replace("ban", "bat", 1))
+    (edited := workspace.folder / "edited.jsonl").write_text(workspace.corpus.read_text().replace("ban", "bat", 1))
+    return {"data__train": edited}
 
 
 def swap_two_pieces(workspace):
-    workspace.vocabulary.write_text("\n".join([*PIECES[:-2], PIECES[-1], PIECES[-2]]))
+    (swapped := workspace.folder / "swapped.txt").write_text("\n".join([*PIECES[:-2], PIECES[-1], PIECES[-2]]))
+    return {"tokenizer__name": swapped}
+
+
+@pytest.fixture(scope="module")
+def stopped(module_workspace):
+    return module_workspace.train(callbacks=[StopAfter(2)]).output
 
 
 @pytest.mark.parametrize(
@@ -157,27 +164,36 @@ def swap_two_pieces(workspace):
         ({"model__overrides": SHAPE | {"hidden_size": 32}}, "hidden_size was 16 and is now 32"),
         ({"model__overrides": SHAPE | {"num_attention_heads": 4}}, "num_attention_heads was 2 and is now 4"),
         ({"data__max_length": 30}, "data.max_length was 24 and is now 30"),
-        ({"data__holdout": 0.4}, "held out"),
+        ({"data__holdout": 0.4}, "validation tokens"),
         ({"seed": 2}, "seed was 1 and is now 2"),
         ({"objective__name": "bert"}, "objective.name was mlm"),
         ({"optimizer__name": "lamb"}, "optimizer.name was adamw"),
     ],
 )
-def test_a_changed_experiment_is_refused_with_the_difference(workspace, change, named):
-    output = workspace.train(callbacks=[StopAfter(2)]).output
-    before = snapshot(output)
+def test_a_changed_experiment_is_refused_with_the_difference(module_workspace, stopped, change, named):
+    before = snapshot(stopped)
     with pytest.raises(UserError, match=named):
-        workspace.train(**(change if isinstance(change, dict) else change(workspace) or {}))
-    assert snapshot(output) == before
+        module_workspace.train(**(change if isinstance(change, dict) else change(module_workspace)))
+    assert snapshot(stopped) == before
+
+
+def test_a_file_that_is_edited_under_the_same_name_is_refused(workspace):
+    workspace.train(callbacks=[StopAfter(2)])
+    for edit, file in ((edit_one_word, workspace.corpus), (swap_two_pieces, workspace.vocabulary)):
+        original, (edited,) = file.read_bytes(), edit(workspace).values()
+        file.write_bytes(edited.read_bytes())
+        with pytest.raises(UserError, match="fingerprint"):
+            workspace.train()
+        file.write_bytes(original)
 
 
 def test_the_same_text_in_other_files_is_the_same_data(workspace):
-    workspace.train("whole")
+    workspace.train("uninterrupted")
     workspace.train(callbacks=[StopAfter(2)])
     (workspace.folder / "b.txt").write_text("\n\n".join(workspace.documents[20:]))
     files = [str(write_jsonl(workspace.folder / "a.jsonl", workspace.documents[:20])), str(workspace.folder / "b.txt")]
     workspace.train(data__train=files)
-    assert_same_run(workspace, "run", "whole")
+    assert_same_run(workspace, "run", "uninterrupted")
 
 
 def flip_last_bit(path):
@@ -196,37 +212,42 @@ DAMAGE = {
 }
 
 
+@pytest.fixture(scope="module")
+def undamaged(module_workspace):
+    module_workspace.train("uninterrupted", **DROPOUT)
+    return module_workspace.train("undamaged", [StopAfter(4)], checkpoint__every=2, **DROPOUT).output
+
+
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(workspace, capsys, damage):
-    workspace.train("whole", **DROPOUT)
-    output = workspace.train(callbacks=[StopAfter(4)], checkpoint__every=2, **DROPOUT).output
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(module_workspace, undamaged, capsys, damage):
+    workspace, output = module_workspace, shutil.copytree(undamaged, module_workspace.folder / damage)
     DAMAGE[damage](output / "checkpoints/step-4")
     with (output / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 1')
-    workspace.train(checkpoint__every=2, **DROPOUT)
+    workspace.train(damage, checkpoint__every=2, **DROPOUT)
     assert "step-4 is damaged" in capsys.readouterr().out
-    assert workspace.checkpoints() == ["damaged-step-4", "step-2", "step-4", "step-6"]
-    assert_same_run(workspace, "run", "whole")
+    assert workspace.checkpoints(damage) == ["damaged-step-4", "step-2", "step-4", "step-6"]
+    assert_same_run(workspace, damage, "uninterrupted")
 
 
-def test_a_run_without_a_whole_checkpoint_is_not_silently_begun_again(workspace):
+def test_a_run_without_an_intact_checkpoint_is_not_silently_restarted(workspace):
     output = workspace.train(callbacks=[StopAfter(2)]).output
     DAMAGE["flipped bit"](output / "checkpoints/step-2")
     before = snapshot(output)
-    with pytest.raises(UserError, match="No checkpoint is whole"):
+    with pytest.raises(UserError, match="No checkpoint is intact"):
         workspace.train()
     assert snapshot(output) == before
 
 
 def test_a_checkpoint_from_a_newer_release_is_not_taken_for_a_damaged_one(workspace):
     path = workspace.train(callbacks=[StopAfter(2)], checkpoint__every=1).output / "checkpoints/step-2/checkpoint.json"
-    path.write_text(json.dumps({"format": 2, "checksum": digest({"format": 2})}))
+    path.write_text(json.dumps({"format": 99, "checksum": digest({"format": 99})}))
     with pytest.raises(UserError, match="Upgrade"):
         workspace.train()
 
 
 def test_the_newest_every_nth_and_the_best_are_kept(workspace):
-    # At this rate the held-out loss goes up and down.
+    # At this learning rate the validation loss goes up and down.
     settings = {"steps": 14, "eval_every": 1, "optimizer__lr": 0.2, "schedule__name": "constant"}
     settings |= {
         "checkpoint__every": 3,
@@ -269,21 +290,21 @@ def test_a_spike_in_the_last_step_of_the_last_epoch_does_not_end_the_run(workspa
     assert result.step == 29
 
 
-def test_a_spike_that_other_data_does_not_cure_stops_the_run(workspace):
+def test_a_spike_that_other_data_does_not_fix_stops_the_run(workspace):
     with spoiled("spike", steps=[22]), pytest.raises(RunFailed, match="after 2 rollbacks"):
         workspace.train(steps=30, guard__spike=2.0, guard__max_rollbacks=2, checkpoint__every=21)
 
 
-def test_a_run_goes_on_when_the_model_that_it_started_from_is_gone(workspace):
+def test_a_run_resumes_when_the_model_that_it_started_from_is_gone(workspace):
     settings = {"model__name": workspace.train("first").output / "model", "tokenizer__name": None}
-    workspace.train("whole", **settings)
+    workspace.train("uninterrupted", **settings)
     workspace.train(callbacks=[StopAfter(2)], **settings)
     shutil.rmtree(workspace.folder / "first")
     workspace.train(**settings)
-    assert_same_run(workspace, "run", "whole")
+    assert_same_run(workspace, "run", "uninterrupted")
 
 
-def test_a_branch_without_an_output_of_its_own_leaves_the_trunk_alone(workspace):
+def test_a_branch_without_a_new_output_leaves_the_trunk_alone(workspace):
     output = workspace.train(callbacks=[StopAfter(4)], checkpoint__every=2).output
     before = snapshot(output)
     with pytest.raises(UserError, match=r"start\.checkpoint was None"):
@@ -299,6 +320,6 @@ def test_a_batch_that_would_change_with_the_ranks_or_the_json_is_refused(workspa
         workspace.train(batch__sequences=None, deepspeed={"train_micro_batch_size_per_gpu": 4})
 
 
-def test_a_finished_run_stays_finished_when_its_checkpoint_rots(workspace):
+def test_a_finished_run_stays_finished_when_its_checkpoint_is_damaged(workspace):
     DAMAGE["flipped bit"](workspace.train().output / "checkpoints/step-6")
     assert workspace.train().finished

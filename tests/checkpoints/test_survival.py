@@ -22,10 +22,10 @@ from tests.support.workspace import PIECES, SHAPE, StopAfter, engine_json, make_
 ENDLESS = {"steps": 10**6, "schedule__name": "constant"}
 
 
-def assert_goes_on_as_if_undisturbed(workspace, **settings):
+def assert_resumes_as_if_uninterrupted(workspace, **settings):
     workspace.train(**settings)
-    workspace.train("calm", **settings)
-    assert workspace.series() == pytest.approx(workspace.series("calm"), abs=1e-4)
+    workspace.train("uninterrupted", **settings)
+    assert workspace.series() == pytest.approx(workspace.series("uninterrupted"), abs=1e-4)
 
 
 @pytest.mark.slow
@@ -61,7 +61,7 @@ def test_under_nohup_a_hangup_stops_nothing(workspace):
 @pytest.mark.slow
 class TestOnTwoRanks:
     @pytest.mark.parametrize("signalled", [0, 1])
-    def test_a_stop_is_heeded_while_a_batch_is_being_built(self, workspace, signalled):
+    def test_a_stop_is_honoured_while_a_batch_is_being_built(self, workspace, signalled):
         job = Job(workspace.folder, workspace.flags(), 2, prepare=faults.stall_batch_4_on_rank_1)
         job.wait_for(lambda: steps_logged(workspace.folder / "run") == 3)
         os.kill(job.processes[signalled].pid, signal.SIGTERM)
@@ -81,7 +81,7 @@ class TestOnTwoRanks:
         assert job.statuses() == [1, 1], job.output
         assert words in job.output and "(rank 1 on" in job.output and "Traceback" not in job.output
         assert workspace.checkpoints() == ["step-3"]
-        assert_goes_on_as_if_undisturbed(workspace)
+        assert_resumes_as_if_uninterrupted(workspace)
 
     def test_all_save_when_the_validation_data_fails_and_the_next_start_evaluates(self, workspace):
         settings = {"eval_every": 100, "data__holdout": 0.2}
@@ -89,12 +89,14 @@ class TestOnTwoRanks:
         job = Job(workspace.folder, flags, 2, prepare=faults.break_last_validation_on_rank_1)
         assert job.statuses() == [1, 1], job.output
         assert workspace.checkpoints() == ["step-6"]
-        assert_goes_on_as_if_undisturbed(workspace, **settings)
-        assert workspace.series(key="eval_loss") == pytest.approx(workspace.series("calm", "eval_loss"), abs=1e-4)
+        assert_resumes_as_if_uninterrupted(workspace, **settings)
+        assert workspace.series(key="eval_loss") == pytest.approx(
+            workspace.series("uninterrupted", "eval_loss"), abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("kind", ["shards", "indexes"])
-def test_a_cache_file_that_is_cut_short_in_mid_run_costs_no_step(workspace, kind):
+def test_a_cache_file_that_is_truncated_in_mid_run_costs_no_step(workspace, kind):
     settings = {"data__train": write_jsonl(workspace.folder / "large.jsonl", make_documents(5000))}
 
     class Cut(pretrain.Callback):
@@ -106,7 +108,7 @@ def test_a_cache_file_that_is_cut_short_in_mid_run_costs_no_step(workspace, kind
         workspace.train(callbacks=[Cut()], **settings)
     assert workspace.checkpoints() == [f"step-{workspace.series(key='step')[-1]}"]
     shutil.rmtree(workspace.folder / "cache")
-    assert_goes_on_as_if_undisturbed(workspace, **settings)
+    assert_resumes_as_if_uninterrupted(workspace, **settings)
 
 
 def test_an_incomplete_checkpoint_pushes_out_no_other(workspace, capsys):
@@ -136,7 +138,7 @@ def test_resuming_needs_neither_the_tokenizers_files_nor_the_config(workspace, m
     else:
         transformers.BertConfig(**SHAPE, vocab_size=len(PIECES)).to_json_file("own/shape.json")
         settings |= {"model__name": "own/shape.json", "model__overrides": {}}
-    workspace.train("calm", **settings)
+    workspace.train("uninterrupted", **settings)
     workspace.train(callbacks=[StopAfter(2)], **settings)
     shards = set(workspace.folder.glob("cache/shards/*/*"))
     shutil.rmtree("own")
@@ -145,8 +147,8 @@ def test_resuming_needs_neither_the_tokenizers_files_nor_the_config(workspace, m
     workspace.train(callbacks=[StopAfter(4)], **settings)
     workspace.train(**settings)
     assert set(workspace.folder.glob("cache/shards/*/*")) == shards
-    assert workspace.series() == workspace.series("calm")
-    torch.testing.assert_close(workspace.weights(), workspace.weights("calm"), rtol=0, atol=0)
+    assert workspace.series() == workspace.series("uninterrupted")
+    torch.testing.assert_close(workspace.weights(), workspace.weights("uninterrupted"), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -41,8 +41,8 @@ def write_run(folder, lines, settings=None, start_times=()):
     return str(folder)
 
 
-def line(step, **figures):
-    return {"step": step, "loss": 5.0, "tokens": 100 * step, "time": 1000.0 + step} | figures
+def line(step, **metrics):
+    return {"step": step, "loss": 5.0, "tokens": 100 * step, "time": 1000.0 + step} | metrics
 
 
 def as_json(capsys, *arguments):
@@ -103,7 +103,7 @@ def test_a_long_run_stays_small_and_keeps_its_spike(tmp_path):
     assert (x - left) / (right - left) == pytest.approx(12_345 / 30_000, abs=0.01) and y < level - 150
 
 
-def test_time_leaves_out_pauses_and_figures_are_summed_up(tmp_path, capsys):
+def test_time_leaves_out_pauses_and_metrics_are_summed_up(tmp_path, capsys):
     phases = {"data_seconds": 1, "forward_seconds": 3}
     lines = [{"step": 0, "eval_loss": 9.0, "eval_law_loss": 8.0, "time": 1000.5}, line(1, **phases), line(2)]
     lines += [{"step": 2, "eval_loss": 4.0}, line(3, time=5003.0, loss=None), {"step": 3, "eval_loss": 4.5}]
@@ -115,8 +115,8 @@ def test_time_leaves_out_pauses_and_figures_are_summed_up(tmp_path, capsys):
 def test_a_line_weighs_as_many_steps_as_it_covers_and_an_old_evaluation_says_so(tmp_path, capsys):
     lines = [{"step": 0, "eval_loss": 9.0}, line(9, forward_seconds=1, checkpoint_seconds=0)]
     run = write_run(tmp_path / "run", [*lines, line(10, forward_seconds=1, checkpoint_seconds=10)])
-    (facts,) = as_json(capsys, run)["runs"]
-    assert (facts["time_shares"], facts["eval_step"]) == ({"forward": 0.5, "checkpoint": 0.5}, 0)
+    (totals,) = as_json(capsys, run)["runs"]
+    assert (totals["time_shares"], totals["eval_step"]) == ({"forward": 0.5, "checkpoint": 0.5}, 0)
     assert main(["report", run, "--output", str(tmp_path / "page.html")]) == 0
     assert "5.0000  9.0000 at step 0" in capsys.readouterr().out
 
@@ -154,18 +154,18 @@ def test_a_run_at_a_url(tmp_path, capsys):
 
 
 def test_mistakes_are_named_and_no_other_file_is_replaced(tmp_path, capsys):
-    run, own = write_run(tmp_path / "run", [line(1)]), tmp_path / "run" / "config.yaml"
-    before = own.read_bytes()
+    run, config = write_run(tmp_path / "run", [line(1)]), tmp_path / "run" / "config.yaml"
+    before = config.read_bytes()
     for arguments, message in [
         ([], "RUN"),
         ([run, str(tmp_path / "absent")], "absent is not a run's folder"),
         ([str(tmp_path)], f"such as {run}"),
-        ([run, "--output", str(own)], "is not a report"),
+        ([run, "--output", str(config)], "is not a report"),
         ([run, "--output", run], "is not a report"),
     ]:
         assert main(["report", *arguments]) == 2
         assert message in capsys.readouterr().err
-    assert own.read_bytes() == before
+    assert config.read_bytes() == before
     assert [main(["report", run, "--output", str(tmp_path / "page.html")]) for _ in range(2)] == [0, 0]
 
 

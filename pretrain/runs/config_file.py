@@ -1,0 +1,91 @@
+"""A run's config.yaml: an experiment file whose first line, a comment, gives the version of its format."""
+
+import re
+from operator import attrgetter
+from typing import Any
+
+import yaml
+
+from pretrain.checkpoints.objective_settings import unused_keys
+from pretrain.config.experiment import Experiment
+from pretrain.errors import UserError, brief, refuse_newer
+
+FORMAT = 2
+
+# The keys that config.yaml and finetune.json store, by section. A test compares them with the experiment's. To rename
+# or remove one, raise the FORMAT of both files and add a step to `_migrate` here and in `finetuning/folder.py`.
+_STORED = {
+    "output": "",
+    "seed": "",
+    "model": "name overrides attention deep_init activation_checkpointing optimized compile",
+    "tokenizer": "name kind target add_words learn_words vocab_size lowercase",
+    "data": "train weights temperature eval probe holdout max_length format text_column target_column label_column "
+    "words_column layout quoting encoding skip_bad_records cache",
+    "objective": "name masking mask_rate final_mask_rate eval_mask_rate max_predictions mask_share random_share masks "
+    "span_prob longest_span segmenter short_seq_prob gap_sentences generator_size rtd_weight disentangled",
+    "batch": "sequences tokens micro_tokens ramp ramp_from",
+    "optimizer": "name lr betas eps momentum weight_decay independent_decay",
+    "schedule": "name warmup decay cycles power decay_from_start",
+    "compress": "width strategy every penalty lr compactors_only",
+    **dict.fromkeys("steps epochs tokens time_limit hang_timeout log_every eval_every profile".split(), ""),
+    "checkpoint": "every keep keep_every keep_best background",
+    "start": "checkpoint restore",
+    "guard": "max_skipped spike max_rollbacks",
+    "tracking": "wandb mlflow",
+    "deepspeed": "",
+    "device": "",
+}
+KEYS = [f"{section}.{name}".rstrip(".") for section, names in _STORED.items() for name in names.split(" ")]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes an object that YAML lacks, such as a torch.dtype in model.overrides, as text."""
+
+
+_Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(str(value)))
+
+
+def settings_of(experiment: Experiment) -> dict[str, Any]:
+    """By dotted key, without the keys of other objectives."""
+    return for_objective({key: attrgetter(key)(experiment) for key in KEYS}, experiment.objective.name)
+
+
+def for_objective(settings: dict[str, Any], objective_name: str) -> dict[str, Any]:
+    """Without the keys that this objective does not use."""
+    unused = {f"objective.{name}" for name in unused_keys(objective_name)}
+    return {key: value for key, value in settings.items() if key not in unused}
+
+
+def config_text(settings: dict[str, Any]) -> str:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return f"# pretrain config format {FORMAT}\n" + yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def read_config(content: bytes | str, name: object) -> dict[str, Any]:
+    """The settings of a stored config.yaml by dotted key, in the current format. Every reader goes through this."""
+    text = content if isinstance(content, str) else content.decode(errors="replace")
+    header = re.match(r"# pretrain config format (\d+)", text)
+    version = int(header[1]) if header else 1
+    refuse_newer(name, version, FORMAT)
+    try:
+        tree = yaml.safe_load(content)
+    except yaml.YAMLError as error:
+        raise UserError(f"{name} is not YAML: {brief(error)}", "Fix or remove it.") from None
+    if not isinstance(tree, dict):
+        return {}
+    settings: dict[str, Any] = {}
+    for section, entry in tree.items():
+        is_section = _STORED.get(section) and isinstance(entry, dict)
+        settings |= {f"{section}.{key}": value for key, value in entry.items()} if is_section else {section: entry}
+    return _migrate(settings, version)
+
+
+def _migrate(settings: dict[str, Any], version: int) -> dict[str, Any]:
+    if version < 2:  # it had no version line, and listed the keys of every objective
+        settings = for_objective(settings, str(settings.get("objective.name") or "mlm"))
+        settings.setdefault("model.optimized", True)
+        settings.setdefault("data.format", None)
+    return settings
