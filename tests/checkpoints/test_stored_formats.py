@@ -217,9 +217,8 @@ def test_every_key_of_a_stored_identity_is_still_compared(release, capsys, run):
     manifest, covered = Path(CHECKPOINTS[run]), {} if run == "stopped" else stored_identity("stopped")
     original, groups = manifest.read_bytes(), []
     for section, facts in stored_identity(run).items():
-        changes = [
-            (k, another(k, v)) for k, v in facts.items() if k not in covered.get(section, ()) and k != "sequences"
-        ]
+        skipped = {"sequences", *covered.get(section, ())}  # the next test covers the batch size
+        changes = [(phrase, another(phrase, value)) for phrase, value in facts.items() if phrase not in skipped]
         # A message lists up to six differences, so one start can check several keys.
         groups += [(section, dict(changes[first : first + 5])) for first in range(0, len(changes), 5)]
     assert groups
