@@ -1,4 +1,4 @@
-"""How far a run has come, and lengths of training in steps, tokens, examples or time."""
+"""A run's progress, and lengths of training in steps, tokens, examples or time."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Literal
 
 from pretrain.errors import UserError
 
-Unit = Literal["steps", "tokens", "examples", "seconds", "share"]
+Unit = Literal["steps", "tokens", "examples", "seconds", "fraction"]
 
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _UNITS: dict[str, tuple[Unit, int]] = {
@@ -28,7 +28,7 @@ class Progress:
     source_tokens: list[int] = field(default_factory=list, hash=False)
     """The tokens by source, when several are mixed."""
     skipped_examples: int = 0
-    """Passed over after loss spikes. They do not count towards the run's length."""
+    """Skipped after loss spikes. They do not count towards the run's length."""
 
     @property
     def position(self) -> int:
@@ -49,18 +49,18 @@ class Duration:
                 unit, factor = _UNITS[match[3]]
                 return cls(float(match[1]) * _PREFIXES[match[2]] * factor, unit)
         elif 0 < setting < 1:
-            return cls(setting, "share")
+            return cls(setting, "fraction")
         elif setting >= 0 and float(setting).is_integer():
             return cls(setting, "steps")
         example = "'2B tokens' or '30 minutes'" if allow_time else "'2B tokens'"
         raise UserError(
             f"{key}: {setting!r} is not a duration.",
-            f"Give a whole number of steps, a share of the run below 1, or text like {example}.",
+            f"Give a whole number of steps, a fraction of the run below 1, or text like {example}.",
         )
 
     def within(self, run: "Duration") -> "Duration":
-        """With a share of the run turned into the run's own unit."""
-        return Duration(self.amount * run.amount, run.unit) if self.unit == "share" else self
+        """With a fraction of the run turned into the run's unit."""
+        return Duration(self.amount * run.amount, run.unit) if self.unit == "fraction" else self
 
     def elapsed(self, progress: Progress) -> int:
         return getattr(progress, self.unit)
@@ -78,7 +78,7 @@ class Duration:
         return self.elapsed(after) // self.amount > self.elapsed(before) // self.amount
 
     def amount_in(self, other: "Duration", progress: Progress) -> float:
-        """This length in the other's unit, at the rate of exchange that the run has seen so far."""
+        """This length in the other's unit, at the ratio between the two units in the run so far."""
         if self.unit == other.unit or not self.elapsed(progress):
             return self.amount
         return self.amount * other.elapsed(progress) / self.elapsed(progress)

@@ -37,7 +37,7 @@ def experiment_from_text(text: str) -> Experiment:
 
 
 def checked_copy(experiment: Experiment) -> Experiment:
-    """A copy whose types are checked as a file's are, for experiments that a program made."""
+    """A copy whose types are checked as a file's are, for experiments that were built in Python."""
     parser = _plain_parser()
     try:
         return _as_dataclass(Experiment, parser.parse_object(_as_namespace(experiment)))
@@ -60,7 +60,7 @@ def _plain_parser() -> ArgumentParser:
 
 
 def parse(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Experiment, Namespace]:
-    """The experiment, and everything parsed, for a command's own flags."""
+    """The experiment, and everything parsed, for a command's additional flags."""
     words: list[str] = []
     overrides: dict[str, Any] = {}
     remaining = iter(arguments)
@@ -71,7 +71,7 @@ def parse(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Experiment,
             continue
         value = value if equals else next(remaining, "")
         words += [flag, _read_checked(parser, value) if flag == "--config" else value]
-        # jsonargparse replaces a dictionary whole, where layers should add to it. So the sum is given again.
+        # jsonargparse replaces a dictionary, where layers should update it, so the merged one is passed again.
         with suppress(ArgumentError):
             overrides |= parser.parse_args(words[-2:]).model.overrides or {}
         words += [_OVERRIDES, json.dumps(overrides)]
@@ -83,7 +83,7 @@ def parse(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Experiment,
 
 
 def _read_checked(parser: ArgumentParser, name: str) -> str:
-    """A file's settings as YAML text, once each has been checked with its line at hand."""
+    """A file's settings as YAML text, after a check that reports the line of a mistake."""
     path = shipped.find("recipes", name, "--config")
     text = read_text(path)
     try:
@@ -94,9 +94,9 @@ def _read_checked(parser: ArgumentParser, name: str) -> str:
         parser.parse_string(text)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
+        where = f"{path}, line {mark.line + 1}" if mark else path
         cause = getattr(error, "problem", None) or brief(error)
-        raise UserError(f"{place}: {cause}.", "Indent with spaces, and quote values that start with * or %.") from None
+        raise UserError(f"{where}: {cause}.", "Indent with spaces, and quote values that start with * or %.") from None
     except ArgumentError as error:
         named = [line for key, line in lines.items() if f'"{key}"' in str(error)]
         raise UserError(f"{path}{f', line {named[-1]}' if named else ''}: {_explain(error)}") from None
@@ -124,7 +124,7 @@ def _key_lines(path: Path, node: yaml.MappingNode, section: Any, prefix: str = "
 
 
 def _open_prefixes(known: dict[str, Any]) -> tuple[str, ...]:
-    """Prefixes below which any key may stand, because the setting is a dictionary."""
+    """Prefixes below which any key is allowed, because the setting is a dictionary."""
     return tuple(f"{key}." for key, kind in known.items() if "dict[" in str(kind))
 
 
@@ -175,10 +175,7 @@ def in_words(kind: Any) -> str:
 
 
 def _as_namespace(section: Any) -> Namespace:
-    values = {field.name: getattr(section, field.name) for field in dataclasses.fields(section)}
-    return Namespace(
-        {name: _as_namespace(v) if dataclasses.is_dataclass(v) else _plain(v) for name, v in values.items()}
-    )
+    return dataclasses.asdict(section, dict_factory=lambda items: Namespace({key: _plain(v) for key, v in items}))
 
 
 def _plain(value: Any) -> Any:

@@ -19,9 +19,10 @@ PAGE = Path("docs/configuration.md")
 _OPENING = """\
 # Configuration
 
-Every key of an [experiment](experiments.md). `optimizer.lr` is `lr` in the section `optimizer` of a file, and
-`--optimizer.lr` on the command line. `null` always means the default, and where the default is `null`, the meaning says
-what happens. `python -m pretrain.config.reference_page` writes this page from `pretrain/config/experiment.py`.
+This page lists every key of an [experiment](experiments.md), as `pretrain train --help` does. The key `optimizer.lr` is
+`lr` in the section `optimizer` of a YAML file, and `--optimizer.lr` on the command line. Where the default is `null`,
+the last column says what happens. [Objectives](objectives.md#settings) shows the keys that each objective uses.
+`python -m pretrain.config.reference_page` generates this page from the dataclasses in `pretrain/config/`.
 """
 
 
@@ -30,7 +31,8 @@ def page() -> str:
 
 
 def _tables(section: Any, prefix: str) -> Iterator[str]:
-    meanings = {entry.arg_name: entry.description for entry in docstring_parser.parse_from_object(section).params}
+    documented = [entry for base in section.__mro__[:-1] for entry in docstring_parser.parse_from_object(base).params]
+    meanings = {entry.arg_name: entry.description for entry in documented}
     fields, defaults = dataclasses.fields(section), section()
     yield from [f"## `{prefix[:-1]}`", "", _text(inspect.getdoc(section)), ""] if prefix else ["## The run", ""]
     yield from ["| Key | Takes | Default | Meaning |", "| --- | --- | --- | --- |"]
