@@ -22,6 +22,7 @@ from pretrain.engine.step_timer import StepTimer
 from pretrain.models.attention.kernels import without_cudnn_attention
 from pretrain.models.batch import PackedBatch
 from pretrain.objectives.scoring import ModelWithLoss
+from pretrain.objectives.step_loss import StepLoss
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Scores:
     weights: Sequence[float]
     loss_sums: Sequence[float]
     correct: Sequence[float]
+    """NaN for a term that has no accuracy."""
     counts: Sequence[float]
 
     @property
@@ -40,13 +42,12 @@ class Scores:
         return sum(weight * total / max(count, 1) for weight, total, count in parts)
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
-        """`loss` and the first term's `accuracy`; each term's own too, if there are several."""
-        figures = {f"{prefix}loss": self.loss, f"{prefix}accuracy": self.correct[0] / max(self.counts[0], 1)}
+        """`loss` and the first term's `accuracy`. With several terms, also the loss and the accuracy of each."""
+        metrics = {"loss": self.loss, "accuracy": self.correct[0] / max(self.counts[0], 1)}
         for term, total, correct, count in zip(self.terms, self.loss_sums, self.correct, self.counts, strict=True):
             if len(self.terms) > 1:
-                figures[f"{prefix}{term}_loss"] = total / max(count, 1)
-                figures[f"{prefix}{term}_accuracy"] = correct / max(count, 1)
-        return figures
+                metrics |= {f"{term}_loss": total / max(count, 1), f"{term}_accuracy": correct / max(count, 1)}
+        return {prefix + name: v for name, v in metrics.items() if name.endswith("loss") or not math.isnan(v)}
 
 
 @dataclass(frozen=True)
@@ -63,16 +64,16 @@ class StepResult:
 
 
 class _InPrecision(torch.nn.Module):
-    """Inside the engine, since DeepSpeed turns off an autocast that surrounds it."""
+    """Applies autocast inside DeepSpeed's engine, which turns off an autocast that surrounds it."""
 
     def __init__(self, scorer: ModelWithLoss, settings: EngineSettings, device: torch.device) -> None:
         super().__init__()
         self.scorer = scorer
         self._autocast = settings.autocasting(device)
 
-    def forward(self, batch: PackedBatch, count_correct: bool, instead: Callable | None = None) -> Any:
+    def forward(self, *arguments: Any, instead: Callable | None = None) -> Any:
         with self._autocast:
-            return instead(batch) if instead else self.scorer(batch, count_correct)
+            return (instead or self.scorer)(*arguments)
 
 
 class Engine:
@@ -80,7 +81,7 @@ class Engine:
         self, scorer: ModelWithLoss, settings: EngineSettings, optimizer: OptimizerConfig, ranks: Ranks
     ) -> None:
         self._settings, self._ranks, self._terms = settings, ranks, scorer.objective.terms
-        self._weights = scorer.objective.weights
+        self._objective, self._weights = scorer.objective, scorer.objective.weights
         self.loss_scale = settings.loss_scale()
         self.updates = 0
         model = scorer.model.stock
@@ -110,66 +111,76 @@ class Engine:
     def step(
         self, micro_batches: Sequence[PackedBatch], counts: Sequence[float], lr: float, count_correct: bool
     ) -> StepResult:
-        """Every rank passes as many micro-batches, and the same label `counts` of the global batch."""
+        """Every rank passes the same number of micro-batches, and the same label `counts` of the global batch."""
         engine, device, scale = self._engine, self._ranks.device, self.loss_scale.value
         for group in engine.basic_optimizer.param_groups:
             group["lr"] = lr * group[LR_FACTOR]
         if self._settings.stage and self._settings.dtype == torch.float16:
             engine.optimizer.loss_scaler.cur_scale = scale
         factor = self._ranks.size * (1.0 if self._settings.stage else scale)  # DeepSpeed averages over ranks
-        shares = [factor * weight / max(count, 1) for weight, count in zip(self._weights, counts, strict=True)]
-        weights = torch.tensor(shares).to(device, non_blocking=True)
+        factors = [factor * weight / max(count, 1) for weight, count in zip(self._weights, counts, strict=True)]
+        weights = torch.tensor(factors).to(device, non_blocking=True)
         totals = torch.zeros(2, len(counts), dtype=torch.float64, device=device)
-        laps = StepTimer(device)
+        timer, replay = StepTimer(device), None
+        if self._objective.step_terms:
+            step_loss = StepLoss(self._objective, self._ranks)
+            with torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")):
+                for batch in micro_batches:
+                    self._forward(batch, False, step_loss.record)
+            totals[0] += step_loss.compute()
+            replay = step_loss.replay
         for number, batch in enumerate(micro_batches, start=1):
-            self._ranks.heartbeat.position += 1
             engine.set_gradient_accumulation_boundary(number == len(micro_batches))
-            losses, correct = engine(batch.to(device), count_correct)
+            losses, correct = self._forward(batch, count_correct, replay)
             totals += torch.stack([losses.detach(), correct])
-            laps.end("forward")
+            timer.end("forward")
             self._ranks.heartbeat.position += 1
-            # Zero times a non-finite loss is NaN. So such a loss spoils the gradients, and they are dropped.
+            # Zero times a non-finite loss is NaN, so such a loss makes the gradients NaN and the step is skipped.
             engine.backward((losses * (weights + 0 * losses.detach())).sum(), scale_wrt_gas=False)
-            laps.end("backward")
+            timer.end("backward")
         grad_norm = self._update_with_zero() if self._settings.stage else self._update_whole(scale)
-        laps.end("optimizer")
+        timer.end("optimizer")
         scores = Scores(self._terms, self._weights, *self._ranks.sum_on_device(totals).tolist(), counts=counts)  # type: ignore[misc]
         skipped, has_loss = not math.isfinite(grad_norm), math.isfinite(scores.loss)
         is_scale_search = skipped and has_loss and self.loss_scale.can_fall
-        if has_loss:  # a lower scale cannot mend the forward pass
+        if has_loss:  # a lower scale cannot fix the forward pass
             self.loss_scale.update(overflowed=skipped)
         self.updates += not skipped
-        return StepResult(scores, grad_norm, scale, skipped, is_scale_search, laps.seconds())
+        return StepResult(scores, grad_norm, scale, skipped, is_scale_search, timer.seconds())
 
     @without_cudnn_attention()
     @torch.no_grad()
     def evaluate(self, micro_batches: Iterable[PackedBatch]) -> Scores:
-        """Every rank passes as many micro-batches."""
+        """Every rank passes the same number of micro-batches. A loss that spans a step sees all of them at once."""
         totals = torch.zeros(3, len(self._terms), dtype=torch.float64, device=self._ranks.device)
+        step_loss = StepLoss(self._objective, self._ranks)
         self._engine.eval()
         for batch in micro_batches:
-            self._ranks.heartbeat.position += 1
-            totals[:2] += torch.stack(self._engine(batch.to(self._ranks.device), True))
+            totals[:2] += torch.stack(self._forward(batch, True, step_loss.record))
             counts = torch.tensor([len(batch.targets[term].labels) for term in self._terms])
             totals[2] += counts.to(totals.device, non_blocking=True)
         self._engine.train()
+        totals[0] += step_loss.compute()
         return Scores(self._terms, self._weights, *self._ranks.sum_on_device(totals).tolist())
 
     @without_cudnn_attention()
     @torch.no_grad()
     def apply(self, function: Callable[[PackedBatch], Any], batch: PackedBatch) -> Any:
-        """Run a function that calls the model, as an evaluation. Every rank calls this as often."""
-        self._ranks.heartbeat.position += 1
+        """Run a function that calls the model, in evaluation mode. Every rank calls this equally often."""
         self._engine.eval()
-        result = self._engine(batch.to(self._ranks.device), False, function)
+        result = self._forward(batch, instead=function)
         self._engine.train()
         return result
 
     def close(self) -> None:
-        """Frees the weights, the gradients and the optimizer's state. The model is of no use afterwards."""
+        """Frees the weights, the gradients and the optimizer's state. The model cannot be used afterwards."""
         self._engine.destroy()
         release_tensors(self._engine)
         vars(self.state).clear()
+
+    def _forward(self, batch: PackedBatch, *arguments: Any, instead: Callable | None = None) -> Any:
+        self._ranks.heartbeat.position += 1
+        return self._engine(batch.to(self._ranks.device), *arguments, instead=instead)
 
     def _update_with_zero(self) -> float:
         self._engine.step()

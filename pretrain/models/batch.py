@@ -1,4 +1,4 @@
-"""A micro-batch: one flat row of T real tokens from S sequences."""
+"""A micro-batch: one flat row of tokens from S sequences, without padding."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ Array = TypeVar("Array", np.ndarray, torch.Tensor)
 
 
 class Targets(NamedTuple, Generic[Array]):
-    """What one loss term predicts, and from where."""
+    """The labels of one loss term, and the position at which each is predicted. A label may be a float or an array."""
 
     positions: Array
     labels: Array
@@ -26,7 +26,7 @@ class Example:
     second_segment: int | None = None
     """The position at which segment 1 starts."""
     decoder_ids: np.ndarray | None = None
-    """With these, the targets' positions count in them."""
+    """If given, the targets' positions index these ids."""
 
     @property
     def length(self) -> int:
@@ -36,11 +36,11 @@ class Example:
 @dataclass(frozen=True)
 class Boundaries:
     lengths: tuple[int, ...]
-    """On the host, so that no kernel has to wait for the device to learn them."""
+    """On the host, so that reading them needs no synchronization with the device."""
     offsets: torch.Tensor
     """[S + 1], int32."""
     prefixes: tuple[int, ...] | None = None
-    """If given, a token sees its sequence's first so many tokens and, of the rest, those up to itself."""
+    """If given, each sequence's prefix length: attention is bidirectional in the prefix, and causal after it."""
 
     @cached_property
     def longest(self) -> int:
@@ -60,7 +60,7 @@ class PackedBatch:
     boundaries: Boundaries
     targets: Mapping[str, Targets[torch.Tensor]]
     first_segments: tuple[int, ...]
-    """Their lengths."""
+    """The length of each sequence's first segment."""
     decoder: "PackedBatch | None" = None
 
     @classmethod
@@ -76,13 +76,13 @@ class PackedBatch:
         for term in {} if decoder else dict.fromkeys([*terms, *examples[0].targets]):
             found = [(e.targets[term], start) for e, start in zip(examples, offsets, strict=False) if term in e.targets]
             targets[term] = Targets(
-                _join([np.asarray(target.positions) + start for target, start in found]),
-                _join([target.labels for target, _ in found]),
+                concatenate([np.asarray(target.positions) + start for target, start in found]),
+                concatenate([target.labels for target, _ in found]),
             )
         return cls(
-            input_ids=_join([example.input_ids for example in examples]),
-            segment_ids=_join([positions >= np.repeat(first, lengths)]),
-            position_ids=_join([positions]),
+            input_ids=concatenate([example.input_ids for example in examples]),
+            segment_ids=concatenate([positions >= np.repeat(first, lengths)]),
+            position_ids=concatenate([positions]),
             boundaries=Boundaries(tuple(lengths), torch.from_numpy(offsets.astype(np.int32))),
             targets=decoder.targets if decoder else targets,
             first_segments=tuple(first),
@@ -96,16 +96,20 @@ class PackedBatch:
         def move(tensor: torch.Tensor) -> torch.Tensor:
             return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
-        return PackedBatch(
+        return replace(
+            self,
             input_ids=move(self.input_ids),
             segment_ids=move(self.segment_ids),
             position_ids=move(self.position_ids),
             boundaries=replace(self.boundaries, offsets=move(self.boundaries.offsets)),
             targets={term: Targets(move(t.positions), move(t.labels)) for term, t in self.targets.items()},
-            first_segments=self.first_segments,
             decoder=self.decoder and self.decoder.to(device),
         )
 
 
-def _join(arrays: Sequence[np.ndarray]) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *(a for a in arrays if len(a))], dtype=np.int64))
+def concatenate(arrays: Sequence[np.ndarray]) -> torch.Tensor:
+    """Floats keep their dtype. Integers and booleans become int64, which PyTorch needs for indices and classes."""
+    # An empty list is float64 to NumPy, so that shape and dtype say nothing about the labels.
+    typed = [array for array in map(np.asarray, arrays) if array.shape != (0,) or array.dtype != np.float64]
+    joined = np.concatenate([array for array in typed if len(array)] or typed[:1] or [np.empty(0, np.int64)])
+    return torch.from_numpy(joined if joined.dtype.kind == "f" else joined.astype(np.int64, copy=False))

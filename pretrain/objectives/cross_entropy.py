@@ -1,4 +1,4 @@
-"""Cross-entropy over a vocabulary. PyTorch's makes four fp32 tensors as large as the logits; this makes none."""
+"""Cross-entropy over a vocabulary. PyTorch's allocates four fp32 tensors as large as the logits; this, none."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch.nn import functional
 
 # Logits that are turned into fp32 at a time. On a CPU they stay in its cache.
 _CPU_BLOCK, _GPU_BLOCK = 1 << 19, 1 << 26
-_LEAST_EXACT_PROBABILITY = 1e-30
+_MIN_EXACT_PROBABILITY = 1e-30
 
 
 def summed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -19,28 +19,28 @@ def summed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Te
 
 def count_hits(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     if logits.is_cpu:
-        # Here argmax takes ten times as long as amax, so it only settles the rows whose label is at the top.
-        columns = labels.clamp(0, logits.shape[1] - 1)  # under a loss of its own, a label may be any number
+        # Here argmax takes ten times as long as amax, so it only runs on the rows whose label is at the top.
+        columns = labels.clamp(0, logits.shape[1] - 1)  # under a custom loss, a label may be any number
         on_top = logits.amax(1) == logits.gather(1, columns[:, None])[:, 0]
         logits, labels = logits[on_top], labels[on_top]
     return (logits.argmax(1) == labels).sum()
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """The forward pass leaves the gradient, in the logits' own precision, and the backward pass only scales it."""
+    """The forward pass computes the gradient, in the logits' precision, and the backward pass only scales it."""
 
     @staticmethod
     def forward(ctx: Any, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         ctx.gradient = logits.new_empty(logits.shape)
         found = []
-        for block, answers, gradient in _blocks(logits, labels[:, None], ctx.gradient):
+        for block, targets, gradient in _blocks(logits, labels[:, None], ctx.gradient):
             probabilities = block.softmax(1, dtype=torch.float32)
-            found.append(probabilities.gather(1, answers))
+            found.append(probabilities.gather(1, targets))
             gradient.copy_(probabilities)
         of_labels = torch.cat(found)[:, 0]
         ctx.gradient[torch.arange(len(labels), device=labels.device), labels] = (of_labels - 1).to(logits.dtype)
-        # To look at the probabilities on a GPU would be to wait for it.
-        if not logits.is_cpu or of_labels.min() < _LEAST_EXACT_PROBABILITY:
+        # On a GPU, checking the probabilities would force a synchronization.
+        if not logits.is_cpu or of_labels.min() < _MIN_EXACT_PROBABILITY:
             return _block_by_block(logits, labels)
         return -of_labels.log().sum()
 
@@ -54,7 +54,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 def _block_by_block(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     losses = [
-        functional.cross_entropy(rows.float(), answers, reduction="sum") for rows, answers in _blocks(logits, labels)
+        functional.cross_entropy(rows.float(), targets, reduction="sum") for rows, targets in _blocks(logits, labels)
     ]
     return torch.stack(losses).sum()
 

@@ -1,20 +1,21 @@
-"""An epoch's examples: an objective's texts, corrupted."""
+"""An epoch's examples, by index."""
 
+import itertools
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
 from pretrain.data.stream.order import derive_seed
-from pretrain.errors import UserError
 from pretrain.models.batch import Example
 from pretrain.objectives.base import Objective
 from pretrain.objectives.masking import masking_at
-from pretrain.objectives.texts.windows import Texts
+from pretrain.objectives.texts.base import Texts
 
 
 class Examples(Protocol):
-    """Each is a function of the seed, its index and the epoch alone."""
+    """Each example depends only on the seed, its index and the epoch."""
 
     tokens_per_epoch: float
     """An estimate, for the summary."""
@@ -22,7 +23,7 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def length(self, index: int, epoch: int) -> int:
-        """Every rank asks this for the whole batch, to divide it, and then builds its own share."""
+        """Every rank asks this for the global batch in order to split it, and then builds only its local batch."""
 
     def build(self, index: int, epoch: int) -> Example: ...
 
@@ -33,7 +34,7 @@ class CorruptedTexts:
         self._is_static = objective.config.masks == "static"
         self.tokens_per_epoch = texts.tokens_per_epoch
         if len(texts):
-            self._check(self.build(0, 0))
+            objective.learn_targets(self.build(0, 0))
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -48,35 +49,40 @@ class CorruptedTexts:
         rng = np.random.default_rng(derive_seed("mask", self._seed, index, epoch))
         return self._objective.corrupt(self._texts.get(index, epoch), rng)
 
-    def _check(self, example: Example) -> None:
-        """A user's objective whose names do not match would train on nothing, in silence."""
-        objective = self._objective
-        keys = set(example.targets) if isinstance(example, Example) else set()
-        if not keys or not keys <= {*objective.terms, *objective.carried}:
-            raise UserError(
-                f"objective.name: {objective.config.name} gave targets for {sorted(keys)}, not {objective.terms}.",
-                "Key the targets by the names in `terms`.",
-            )
-
 
 class HeldOutTexts(CorruptedTexts):
-    """Masked at a rate of their own."""
-
     def build(self, index: int, epoch: int) -> Example:
         with masking_at(self._objective.config.eval_mask_rate):
             return super().build(index, epoch)
 
 
-class ListedExamples:
+class ListedExamples(list[Example]):
     def __init__(self, examples: Sequence[Example]) -> None:
-        self._examples = examples
-        self.tokens_per_epoch: float = sum(example.length for example in examples)
-
-    def __len__(self) -> int:
-        return len(self._examples)
+        super().__init__(examples)
+        self.tokens_per_epoch: float = sum(example.length for example in self)
 
     def length(self, index: int, epoch: int) -> int:
-        return self._examples[index].length
+        return self[index].length
 
     def build(self, index: int, epoch: int) -> Example:
-        return self._examples[index]
+        return self[index]
+
+
+class JoinedExamples:
+    """Several sets of examples, numbered one set after another."""
+
+    def __init__(self, parts: Sequence[Examples]) -> None:
+        self.parts = parts
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+        self.tokens_per_epoch = sum(part.tokens_per_epoch for part in parts)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def length(self, index: int, epoch: int) -> int:
+        part = bisect_right(self._starts, index) - 1
+        return self.parts[part].length(index - self._starts[part], epoch)
+
+    def build(self, index: int, epoch: int) -> Example:
+        part = bisect_right(self._starts, index) - 1
+        return self.parts[part].build(index - self._starts[part], epoch)

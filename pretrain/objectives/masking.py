@@ -1,55 +1,61 @@
-"""Choosing the tokens to predict, and hiding them."""
+"""Choosing the tokens to predict, and masking them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 import numpy as np
 
-from pretrain.config.experiment import ObjectiveConfig
+from pretrain.config.objective_settings import MaskingSettings
 from pretrain.models.batch import Targets
-from pretrain.objectives.texts.windows import Text
+from pretrain.objectives.texts.base import Text
 from pretrain.objectives.words import WordFinder
 from pretrain.tokenization.tokenizer import Vocabulary
 
-scheduled_rate: ContextVar[float | None] = ContextVar("scheduled_rate", default=None)
-"""The rate of the step, or of the held-out text, that this thread is building."""
+_mask_rate: ContextVar[float] = ContextVar("mask_rate")
 
 
 @contextmanager
-def masking_at(rate: float) -> Iterator[None]:
-    token = scheduled_rate.set(rate)
+def masking_at(mask_rate: float) -> Iterator[None]:
+    """Sets the mask rate for this thread only, since training batches are built while an evaluation runs."""
+    token = _mask_rate.set(mask_rate)
     try:
         yield
     finally:
-        scheduled_rate.reset(token)
+        _mask_rate.reset(token)
 
 
 class Masker:
-    def __init__(self, config: ObjectiveConfig, vocabulary: Vocabulary, unit: str) -> None:
+    def __init__(self, config: MaskingSettings, vocabulary: Vocabulary, unit: str) -> None:
         self._config, self._vocabulary, self._unit = config, vocabulary, unit
         self._ordinary_ids = np.flatnonzero(~vocabulary.is_special)
         self._find_words = WordFinder(vocabulary, config.segmenter) if unit == "word" else None
-        chances = (1 - config.span_prob) ** np.arange(config.longest_span)
-        self._span_chances = chances / chances.sum()
+        weights = (1 - config.span_prob) ** np.arange(config.longest_span)
+        self._length_probs = weights / weights.sum()
+        self.highest_rate = max(config.mask_rate, config.final_mask_rate or 0, config.eval_mask_rate)
+
+    def at(self, fraction: float) -> AbstractContextManager[None]:
+        """Sets the mask rate that is scheduled for when this fraction of the run is done."""
+        first, last = self._config.mask_rate, self._config.final_mask_rate
+        return masking_at(first if last is None else first + (last - first) * min(1.0, fraction))
 
     def __call__(self, text: Text, rng: np.random.Generator) -> tuple[np.ndarray, Targets[np.ndarray]]:
         """The corrupted ids, and the original ones where they are to be predicted."""
         config = self._config
         positions, groups = self.choose(text, rng)
-        rolls, picks = rng.random((2, len(positions)))
+        actions, choices = rng.random((2, len(positions)))
         if self._unit == "span":
-            rolls = rolls[groups.searchsorted(groups)]  # one for each span
+            actions = actions[groups.searchsorted(groups)]  # one for each span
         labels = text.ids[positions]
-        random_ids = self._ordinary_ids[(picks * len(self._ordinary_ids)).astype(np.int64)]
-        shown = np.where(rolls < config.mask_share + config.random_share, random_ids, labels)
+        random_ids = self._ordinary_ids[(choices * len(self._ordinary_ids)).astype(np.int64)]
+        unmasked = np.where(actions < config.mask_share + config.random_share, random_ids, labels)
         corrupted = text.ids.copy()
-        corrupted[positions] = np.where(rolls < config.mask_share, self._vocabulary.mask_id or 0, shown)
+        corrupted[positions] = np.where(actions < config.mask_share, self._vocabulary.mask_id or 0, unmasked)
         return corrupted, Targets(positions, labels)
 
     def choose(self, text: Text, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Positions that ascend, and the number of the word or span that each belongs to."""
-        rate = self._config.mask_rate if (scheduled := scheduled_rate.get()) is None else scheduled
+        """Ascending positions, and the index of the word or span that each belongs to."""
+        rate = _mask_rate.get(self._config.mask_rate)
         budget = min(max(1, round(rate * len(text.ids))), self._config.max_predictions or len(text.ids)) if rate else 0
         candidates = np.flatnonzero(~self._vocabulary.is_special[text.ids])
         if self._unit == "token":
@@ -60,7 +66,7 @@ class Masker:
         sizes = np.bincount(groups)
         taken = np.zeros(len(sizes), np.int64)
         for group in rng.permutation(len(sizes)).tolist():
-            # A word that would overshoot is passed over. Spans would all come out short that way, so the last is cut.
+            # A word that exceeds the budget is skipped. That would favor short spans, so the last span is truncated.
             taken[group] = sizes[group] if sizes[group] <= budget else budget * (self._unit == "span")
             if not (budget := budget - taken[group]):
                 break
@@ -70,5 +76,5 @@ class Masker:
     def _group_starts(self, text: Text, rng: np.random.Generator) -> np.ndarray:
         if self._find_words:
             return self._find_words(text.ids) if text.word_starts is None else text.word_starts
-        edges = 1 + (1 + rng.choice(len(self._span_chances), len(text.ids), p=self._span_chances)).cumsum()
+        edges = 1 + (1 + rng.choice(len(self._length_probs), len(text.ids), p=self._length_probs)).cumsum()
         return np.isin(np.arange(len(text.ids)), edges)

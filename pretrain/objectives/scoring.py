@@ -1,5 +1,7 @@
 """A model and its objective as the one module that the engine runs."""
 
+from collections.abc import Callable
+
 import torch
 
 from pretrain.models.batch import PackedBatch
@@ -7,21 +9,29 @@ from pretrain.models.packed import PackedModel
 from pretrain.objectives.base import Objective
 from pretrain.objectives.cross_entropy import count_hits
 
+LossFunction = Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor]
+
 
 class ModelWithLoss(torch.nn.Module):
     def __init__(self, model: PackedModel, objective: Objective) -> None:
         super().__init__()
-        self.model = model
-        self.objective = objective
+        self.model, self.objective = model, objective
 
-    def forward(self, batch: PackedBatch, count_correct: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each term, the summed loss and, if asked for, the number of right predictions."""
-        predictions = self.objective.predict(self.model, batch)
-        count_correct = count_correct and self.objective.label_kind != "number"
-        losses, correct = [], []
-        for term in self.objective.terms:
-            predicted = predictions[term]
+    def forward(
+        self, batch: PackedBatch, count_correct: bool, step_loss: LossFunction | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each term, the summed loss and, on request, the number of correct predictions: NaN if it has no classes.
+
+        `step_loss` replaces the loss of the objective's `step_terms`. Without it, they see only this micro-batch.
+        """
+        objective, losses, correct = self.objective, [], []
+        predictions = objective.head.predict(self.model, batch)
+        for term in objective.terms:
+            predicted, spans_step = predictions[term], term in objective.step_terms
             logits, labels = predicted if isinstance(predicted, tuple) else (predicted, batch.targets[term].labels)
-            losses.append(self.objective.summed_loss(term, logits, labels))
-            correct.append(count_hits(logits.detach(), labels) if count_correct else labels.new_zeros(()))
+            losses.append((step_loss if step_loss and spans_step else objective.summed_loss)(term, logits, labels))
+            if spans_step or labels.is_floating_point() or labels.dim() > 1:
+                correct.append(losses[-1].new_full((), torch.nan))
+            else:
+                correct.append(count_hits(logits.detach(), labels) if count_correct else labels.new_zeros(()))
         return torch.stack(losses), torch.stack(correct)

@@ -1,44 +1,38 @@
-"""An objective that learns the labels of a file, and is judged by more than its loss."""
+"""An objective that learns the labels of a file, and has metrics beside its loss."""
 
 from collections.abc import Sequence, Set
-from typing import ClassVar, Literal
 
 import numpy as np
 import torch
 import transformers
 
 from pretrain.data.store.labels import number_classes
-from pretrain.models.batch import Example
+from pretrain.models.batch import Example, concatenate
 from pretrain.objectives.base import Objective
+from pretrain.objectives.needs import DataNeeds
 
 
 class Task(Objective):
-    shortest = 5
-    needs_column = "label"
-    label_kind: ClassVar[Literal["class", "number", "tags"]] = "class"
-    reads_any_examples = False
+    needs = DataNeeds(min_length=5, column="label", label_kind="class")
     length_change = 0
-    headline: ClassVar[str] = "accuracy"
-    """The figure by which one model is better than another."""
+    headline = "accuracy"
+    """The metric that ranks models."""
     known_labels: Set[str] = frozenset()
-    """Those that a held-out file may have."""
+    """The labels that a validation set may have."""
     _inherited: Sequence[str] = ()
     """The classes of the model that training starts from."""
 
-    def learn_labels(self, names: Set[str], place: str) -> None:
-        """`names` are those of the training data, which `place` names."""
-        self.classes, self.known_labels = number_classes(names, place), names
-        if set(self._inherited) == names and len(self._inherited) == len(names):  # its head fits, in its own order
+    def learn_labels(self, names: Set[str], source: str) -> None:
+        """`names` are the labels of the training data, and `source` names that data in messages."""
+        self.classes, self.known_labels = number_classes(names, source), names
+        if set(self._inherited) == names and len(self._inherited) == len(names):  # its head fits, so keep its order
             self.classes = {name: number for number, name in enumerate(self._inherited)}
 
     def adopt_labels(self, config: transformers.PreTrainedConfig) -> None:
-        """Those of a model that has been trained. A file may also give them by their ids, unless they are numbers."""
+        """Use a trained model's classes. A file may also give them by their ids, unless they are numbers."""
         self.classes = {name: number for number, name in sorted(config.id2label.items())}
         ids = () if any(map(str.isdecimal, self.classes)) else map(str, self.classes.values())
         self.known_labels = {*self.classes, *ids}
-
-    def label_id(self, name: str) -> int:
-        return self.classes[name] if name in self.classes else int(name)
 
     def configure(self, config: transformers.PreTrainedConfig) -> None:
         if not self.classes:
@@ -50,9 +44,9 @@ class Task(Objective):
     def guesses(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.argmax(-1)
 
-    def figures(self, examples: Sequence[Example], guesses: np.ndarray) -> dict[str, float]:
-        """There is a guess for each of the examples' labels, in their order."""
+    def figures(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
+        """There is a prediction for each of the examples' labels, in the same order."""
         raise NotImplementedError
 
     def labels_of(self, examples: Sequence[Example]) -> np.ndarray:
-        return np.concatenate([example.targets[self.terms[0]].labels for example in examples], dtype=np.int64)
+        return concatenate([example.targets[self.terms[0]].labels for example in examples]).numpy()

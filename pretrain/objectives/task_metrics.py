@@ -1,4 +1,4 @@
-"""How good a model's guesses are. The libraries are imported on use, since most runs never need them."""
+"""Metrics of a task's predictions. The libraries are imported lazily, since most runs never need them."""
 
 import re
 import warnings
@@ -12,42 +12,35 @@ Entity = tuple[str, int, int]
 """Its type, its first word, and the word after its last."""
 
 
-def class_figures(labels: np.ndarray, guesses: np.ndarray, num_classes: int) -> dict[str, float]:
+def class_figures(labels: np.ndarray, predictions: np.ndarray, num_classes: int) -> dict[str, float]:
     """F1 is that of class 1 if there are two classes, and else the mean over the classes that occur."""
     from sklearn import metrics
 
     average = "binary" if num_classes == 2 else "macro"
-    with warnings.catch_warnings(action="ignore"):  # about a model that always guesses one class
+    with warnings.catch_warnings(action="ignore"):  # about a model that always predicts one class
         return {
-            "accuracy": float(metrics.accuracy_score(labels, guesses)),
-            "f1": float(metrics.f1_score(labels, guesses, average=average, zero_division=0)),
-            "matthews": float(metrics.matthews_corrcoef(labels, guesses)),
+            "accuracy": float(metrics.accuracy_score(labels, predictions)),
+            "f1": float(metrics.f1_score(labels, predictions, average=average, zero_division=0)),
+            "matthews": float(metrics.matthews_corrcoef(labels, predictions)),
         }
 
 
-def number_figures(labels: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
-    """Not a number, where either side is constant."""
+def number_figures(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
+    """NaN if either side is constant."""
     from scipy import stats
 
     with warnings.catch_warnings(action="ignore"):
         return {
-            "spearman": float(stats.spearmanr(labels, guesses).statistic),
-            "pearson": float(stats.pearsonr(labels, guesses).statistic) if len(labels) > 1 else np.nan,
+            "spearman": float(stats.spearmanr(labels, predictions).statistic),
+            "pearson": float(stats.pearsonr(labels, predictions).statistic) if len(labels) > 1 else np.nan,
         }
 
 
-def entity_figures(labels: Sequence[str], guesses: Sequence[str], starts: set[int]) -> dict[str, float]:
+def entity_figures(labels: Sequence[str], predictions: Sequence[str], starts: set[int]) -> dict[str, float]:
     """An entity counts only with the right type and both ends. `starts` are the first words of the sentences."""
-    from sklearn import metrics
-
-    true, guessed = (entities(tags, starts) for tags in (labels, guesses))
-    either = list(true | guessed)
-    if not either:
-        return dict.fromkeys(("f1", "precision", "recall"), 0.0)
-    precision, recall, f1, _ = metrics.precision_recall_fscore_support(
-        [one in true for one in either], [one in guessed for one in either], average="binary", zero_division=0
-    )
-    return {"f1": float(f1), "precision": float(precision), "recall": float(recall)}
+    true, predicted = (entities(tags, starts) for tags in (labels, predictions))
+    totals = {"f1": (len(true) + len(predicted)) / 2, "precision": len(predicted), "recall": len(true)}
+    return {name: len(true & predicted) / (total or 1) for name, total in totals.items()}
 
 
 def marks_entities(tags: Iterable[str]) -> bool:
@@ -55,7 +48,7 @@ def marks_entities(tags: Iterable[str]) -> bool:
 
 
 def entities(tags: Sequence[str], starts: set[int]) -> set[Entity]:
-    """As CoNLL's scorer reads them, so an I after an O begins one too. BIOES, BILOU and BMES are read alike."""
+    """Entities as conlleval reads them, so an I after an O starts one too. BIOES, BILOU and BMES are read alike."""
     found: set[Entity] = set()
     begin: int | None = None
     for at, tag in enumerate([*tags, "O"]):

@@ -14,8 +14,8 @@ from pretrain.errors import UserError
 from pretrain.storage.shipped import optional_library
 from pretrain.tokenization.tokenizer import Vocabulary
 
-_HALF_LETTERS = 100
-"""A byte-level vocabulary has at least 128 pieces that are no whole letter."""
+_MAX_PARTIAL_CHARACTERS = 100
+"""A byte-level vocabulary has at least 128 pieces that are not a complete character."""
 _HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002ffff]+")
 
 
@@ -27,9 +27,9 @@ class WordFinder:
         is_plain = ~vocabulary.is_special & ~self._is_han
         self._continues = is_plain & np.array([_is_letter(surface[:1]) for surface in surfaces])
         self._may_be_continued = is_plain & np.array([_is_letter(surface[-1:]) for surface in surfaces])
-        # SentencePiece may spell a word's leading space as a piece of its own.
+        # SentencePiece may spell a word's leading space as a separate piece.
         self._may_be_continued |= np.array([surface == " " for surface in surfaces])
-        if segmenter and sum("\ufffd" in surface for surface in surfaces) > _HALF_LETTERS:
+        if segmenter and sum("\ufffd" in surface for surface in surfaces) > _MAX_PARTIAL_CHARACTERS:
             raise UserError("objective.segmenter cannot group byte-level pieces.", "Set data.words_column instead.")
         self._segment = _jieba() if segmenter else None
 
@@ -38,15 +38,15 @@ class WordFinder:
         if self._segment:
             for is_han, run in itertools.groupby(range(len(ids)), lambda at: self._is_han[ids[at]]):
                 if is_han:
-                    places = list(run)
-                    pieces = [self._surfaces[ids[at]].strip() for at in places]
+                    indices = list(run)
+                    pieces = [self._surfaces[ids[at]].strip() for at in indices]
                     edges = {0, *itertools.accumulate(map(len, self._segment("".join(pieces))))}
-                    starts[places] = [offset in edges for offset in [0, *itertools.accumulate(map(len, pieces[:-1]))]]
+                    starts[indices] = [offset in edges for offset in [0, *itertools.accumulate(map(len, pieces[:-1]))]]
         return starts
 
 
 def _is_letter(character: str) -> bool:
-    """A byte-level piece may hold half of a letter."""
+    """A byte-level piece may hold part of a character."""
     return character == "\ufffd" or (bool(character) and unicodedata.category(character)[0] in "LMN")
 
 
@@ -56,7 +56,7 @@ def _jieba() -> Callable[[str], Iterable[str]]:
         jieba = optional_library("jieba", "objective.segmenter")
     jieba.setLogLevel(logging.ERROR)
     segmenter = jieba.Tokenizer()
-    # From its own dictionary, not from a cache in the temporary folder, which other users can write.
+    # Loaded from jieba's dictionary, not from a cache in the temporary folder, which other users can write.
     segmenter.FREQ, segmenter.total = segmenter.gen_pfdict(segmenter.get_dict_file())
     segmenter.initialized = True
     return segmenter.cut

@@ -8,7 +8,7 @@ from pretrain.config.experiment import ObjectiveConfig
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.examples import CorruptedTexts
 from pretrain.objectives.masking import Masker
-from pretrain.objectives.texts.windows import Text
+from pretrain.objectives.texts.base import Text
 from pretrain.storage.cache import Cache
 from tests.support.corpora import FIRST_ORDINARY, documents_of, numbered_corpus, vocabulary_of
 
@@ -44,7 +44,7 @@ def test_windows_hold_all_the_text_and_never_cross_a_document(tmp_path):
     assert [unmasked(example) for example in epoch_of(tmp_path, corpus, "mlm")] == expected
 
 
-def test_short_sequences_come_at_their_rate_and_cost_no_text(tmp_path):
+def test_short_sequences_have_their_probability_and_drop_no_text(tmp_path):
     corpus = numbered_corpus(tmp_path, [300] * 100)
     epochs = [[unmasked(e) for e in epoch_of(tmp_path, corpus, "mlm", epoch, short_seq_prob=0.2)] for epoch in range(2)]
     for rows in epochs:
@@ -65,10 +65,10 @@ def test_masks_follow_the_seed_and_are_fresh_every_epoch(tmp_path, name):
         assert np.mean([a == b for a, b in zip(first, different, strict=True)]) < 0.05
 
 
-def test_masking_holds_its_rates_and_spares_special_tokens():
+def test_masking_holds_its_proportions_and_spares_special_tokens():
     mask = Masker(ObjectiveConfig(), vocabulary_of(5000), "token")
     ids = np.array([CLS, *range(10, 59), SEP, *range(60, 108), SEP])
-    shown, places = Counter(), Counter()
+    shown, counts = Counter(), Counter()
     for key in range(3000):
         corrupted, (positions, labels) = mask(Text(ids), np.random.default_rng(key))
         assert len(set(positions)) == 15
@@ -78,25 +78,25 @@ def test_masking_holds_its_rates_and_spares_special_tokens():
             shown[
                 "mask" if seen == MASK else "same" if seen == label else "other" if seen >= FIRST_ORDINARY else "?"
             ] += 1
-        places.update(positions.tolist())
+        counts.update(positions.tolist())
     assert {kind: count / 45_000 for kind, count in shown.items()} == pytest.approx(
         {"mask": 0.8, "same": 0.1, "other": 0.1}, abs=0.006
     )
-    assert places.keys() == set(range(100)) - {0, 50, 99}
-    assert list(places.values()) == pytest.approx([45_000 / 97] * 97, rel=0.17)
+    assert counts.keys() == set(range(100)) - {0, 50, 99}
+    assert list(counts.values()) == pytest.approx([45_000 / 97] * 97, rel=0.17)
 
 
 @pytest.mark.parametrize("epoch", range(2))
-def test_pairs_are_labelled_rightly_and_use_all_the_text(tmp_path, epoch):
+def test_pairs_are_labelled_correctly_and_use_all_the_text(tmp_path, epoch):
     corpus = numbered_corpus(tmp_path, LENGTHS, shards=3)
-    place = {token: (number, at) for number, d in enumerate(documents_of(corpus)) for at, token in enumerate(d)}
+    location = {token: (number, at) for number, d in enumerate(documents_of(corpus)) for at, token in enumerate(d)}
     pairs = [halves(example) for example in epoch_of(tmp_path, corpus, "bert", epoch)]
     for a, b, is_random in pairs:
         assert (a, b) == (list(range(a[0], a[-1] + 1)), list(range(b[0], b[-1] + 1)))
-        assert (place[a[0]][0], place[b[0]][0]) == (place[a[-1]][0], place[b[-1]][0])
-        assert place[a[0]][0] != place[b[0]][0] if is_random else b[0] == a[-1] + 1
-        assert place[b[0]][1] % 4 == 0 or len(a + b) <= 4, "B starts a sentence, unless there is only one"
-    assert {token for a, b, is_random in pairs for token in (a if is_random else a + b)} == place.keys()
+        assert (location[a[0]][0], location[b[0]][0]) == (location[a[-1]][0], location[b[-1]][0])
+        assert location[a[0]][0] != location[b[0]][0] if is_random else b[0] == a[-1] + 1
+        assert location[b[0]][1] % 4 == 0 or len(a + b) <= 4, "B starts a sentence, unless there is only one"
+    assert {token for a, b, is_random in pairs for token in (a if is_random else a + b)} == location.keys()
     assert np.mean([is_random for *_, is_random in pairs]) == pytest.approx(0.5, abs=0.02)
     mean_lengths = [np.mean([len(a + b) for a, b, label in pairs if label == wanted]) for wanted in (0, 1)]
     assert mean_lengths[0] == pytest.approx(mean_lengths[1], rel=0.05), "length must not give the label away"
@@ -104,9 +104,9 @@ def test_pairs_are_labelled_rightly_and_use_all_the_text(tmp_path, epoch):
 
 def test_short_seq_prob_shortens_pairs(tmp_path):
     corpus = numbered_corpus(tmp_path, [20_000] * 2, sentence=1)
-    for chance in (0, 0.3):
-        lengths = [len(e.input_ids) for e in epoch_of(tmp_path, corpus, "bert", short_seq_prob=chance)]
-        assert np.mean(np.array(lengths) < 32) == pytest.approx(chance, abs=0.04)
+    for probability in (0, 0.3):
+        lengths = [len(e.input_ids) for e in epoch_of(tmp_path, corpus, "bert", short_seq_prob=probability)]
+        assert np.mean(np.array(lengths) < 32) == pytest.approx(probability, abs=0.04)
 
 
 @pytest.mark.parametrize("name", ["mlm", "bert", "albert", "electra"])

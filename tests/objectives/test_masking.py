@@ -12,7 +12,7 @@ from pretrain.config.experiment import ObjectiveConfig
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.examples import CorruptedTexts
 from pretrain.objectives.masking import Masker
-from pretrain.objectives.texts.windows import Text
+from pretrain.objectives.texts.base import Text
 from pretrain.objectives.words import WordFinder
 from pretrain.storage.cache import Cache
 from pretrain.tokenization.tokenizer import Vocabulary, wordpiece
@@ -28,16 +28,18 @@ def masks(unit, count=300, text=LONG, **settings):
     return [masker(text, np.random.default_rng(seed)) for seed in range(count)]
 
 
-@pytest.mark.parametrize(("chance", "longest"), [(0.2, 10), (0.5, 3)])
-def test_span_lengths_are_geometric(chance, longest):
-    masker = Masker(ObjectiveConfig(mask_rate=0.5, span_prob=chance, longest_span=longest), vocabulary_of(5000), "span")
+@pytest.mark.parametrize(("probability", "longest"), [(0.2, 10), (0.5, 3)])
+def test_span_lengths_are_geometric(probability, longest):
+    masker = Masker(
+        ObjectiveConfig(mask_rate=0.5, span_prob=probability, longest_span=longest), vocabulary_of(5000), "span"
+    )
     lengths = Counter()
     for seed in range(300):
         positions, spans = masker.choose(LONG, np.random.default_rng(seed))
         assert len(positions) == 256
         assert not {0, 256, 511} & set(positions)
         lengths.update(Counter(spans.tolist()).values())
-    expected = np.array([chance * (1 - chance) ** n for n in range(longest)])
+    expected = np.array([probability * (1 - probability) ** n for n in range(longest)])
     assert max(lengths) == longest
     assert [lengths[n + 1] / lengths.total() for n in range(longest)] == pytest.approx(
         expected / expected.sum(), abs=0.015
@@ -45,10 +47,10 @@ def test_span_lengths_are_geometric(chance, longest):
 
 
 @pytest.mark.parametrize("unit", ["token", "span"])
-def test_the_rate_the_shares_and_the_cap_hold(unit):
-    drawn = masks(unit, mask_rate=0.3, mask_share=0.5, random_share=0.3)
+def test_the_mask_rate_the_replacement_fractions_and_the_cap_hold(unit):
+    samples = masks(unit, mask_rate=0.3, mask_share=0.5, random_share=0.3)
     shown, labels = (
-        np.concatenate(part) for part in zip(*((ids[t.positions], t.labels) for ids, t in drawn), strict=True)
+        np.concatenate(part) for part in zip(*((ids[t.positions], t.labels) for ids, t in samples), strict=True)
     )
     assert len(labels) == 300 * 154
     assert [np.mean(shown == MASK), np.mean(shown == labels)] == pytest.approx([0.5, 0.2], abs=0.015)
@@ -56,7 +58,7 @@ def test_the_rate_the_shares_and_the_cap_hold(unit):
     assert {len(targets.labels) for _, targets in masks(unit, 20, max_predictions=20)} == {20}
 
 
-def test_words_are_masked_whole_and_at_the_rate():
+def test_words_are_masked_whole_and_at_the_mask_rate():
     tokenizer = wordpiece([*SPECIAL, "a", "##b", "##c", ","], True, None)
     ids = np.array(tokenizer("abc a ab, abcb " * 30)["input_ids"])
     words = np.array([-1, *tokenizer("abc a ab, abcb " * 30).word_ids()[1:-1], -2])
@@ -102,11 +104,11 @@ def examples_of(tmp_path, name, corpus, **settings):
     return objective, CorruptedTexts(objective, objective.texts(corpus, 1, Cache(tmp_path / "cache")), 1)
 
 
-def test_the_rate_follows_its_schedule_and_static_masks_stay(tmp_path):
+def test_the_mask_rate_follows_its_schedule_and_static_masks_stay(tmp_path):
     corpus = numbered_corpus(tmp_path, [38])
     objective, examples = examples_of(tmp_path, "mlm", corpus, mask_rate=0.3, final_mask_rate=0.1, masks="static")
     for fraction, count in ((0, 12), (0.5, 8), (1, 4)):
-        with objective.at(fraction):
+        with objective.masker.at(fraction):
             assert len(examples.build(0, 0).targets["mlm"].labels) == count
     assert len(examples.build(0, 0).targets["mlm"].labels) == 12
     assert examples.build(0, 0).input_ids.tolist() == examples.build(0, 5).input_ids.tolist()

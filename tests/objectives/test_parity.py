@@ -8,6 +8,7 @@ import torch
 
 from pretrain import distributed
 from pretrain.build.setup import Setup
+from pretrain.config.objective_settings import unused_keys
 from pretrain.models.batch import PackedBatch
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.scoring import ModelWithLoss
@@ -55,7 +56,9 @@ def gradients(loss, model):
 
 @pytest.mark.parametrize(("objective", "preset"), CASES + CROSSINGS)
 def test_loss_and_gradients_equal_the_stock_model_and_sequences_stay_apart(workspace, objective, preset):
-    setup, examples = set_up(workspace, objective, preset, objective__rtd_weight=2)
+    setup, examples = set_up(
+        workspace, objective, preset, **{"objective__rtd_weight": 2} if objective == "electra" else {}
+    )
     model, task = setup.model, setup.inputs.objective
     family = setup.inputs.source.name.removesuffix("-tiny")
     assert model.is_packed == (family in [*PACKED, "gpt2"])
@@ -96,7 +99,9 @@ def test_causal_objectives_cannot_see_their_targets(workspace, objective, preset
     ids = getattr(example, side)
     assert (ids[positions[:-1] + 1] == labels[:-1]).all()
     changed = dataclasses.replace(example, **{side: np.where(np.arange(len(ids)) > positions[1], 50, ids)})
-    before, after = (task.predict(setup.model, PackedBatch.of([one], task.terms))[term] for one in (example, changed))
+    before, after = (
+        task.head.predict(setup.model, PackedBatch.of([one], task.terms))[term] for one in (example, changed)
+    )
     assert torch.equal(before[:2], after[:2])
     assert not torch.allclose(before[2:], after[2:])
 
@@ -116,23 +121,23 @@ VARIANTS = {
     "disentangled": ("electra", None, {"objective__disentangled": True, "objective__masking": "word"}),
 }
 SHORT = {"steps": 3, "eval_every": 3, "optimizer__name": "sgd", "optimizer__lr": 0.01, "schedule__warmup": 0}
-SHORT |= {"batch__sequences": 5, "objective__final_mask_rate": 0.4}
+SHORT |= {"batch__sequences": 5}
+
+
+def short_run(workspace, name):
+    objective, preset, more = VARIANTS[name]
+    schedule = {} if "final_mask_rate" in unused_keys(objective) else {"objective__final_mask_rate": 0.4}
+    return settings_for(workspace, objective, preset) | SHORT | schedule | more
 
 
 @pytest.fixture(scope="module")
 def two_ranks(module_workspace):
-    """With five sequences in six micro-batches, so each step has a filler. Stage 3 is the most particular."""
+    """Five sequences go into six micro-batches, so each step has a filler. ZeRO-3 is the strictest stage."""
     jobs = []
-    for name, (objective, preset, more) in VARIANTS.items():
+    for name, (_, preset, _) in VARIANTS.items():
         stage = 3 if preset is None or preset in ("albert-tiny", "deberta-v2-tiny") else 1
-        settings = settings_for(module_workspace, objective, preset) | SHORT | more
-        jobs.append(
-            {
-                "flags": module_workspace.flags(
-                    name, **settings, deepspeed=engine_json(stage, gradient_accumulation_steps=3)
-                )
-            }
-        )
+        settings = short_run(module_workspace, name) | {"deepspeed": engine_json(stage, gradient_accumulation_steps=3)}
+        jobs.append({"flags": module_workspace.flags(name, **settings)})
     train_on_two_ranks(module_workspace.folder, jobs)
     return module_workspace
 
@@ -140,8 +145,7 @@ def two_ranks(module_workspace):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_two_ranks_with_accumulation_equal_one(two_ranks, name):
-    objective, preset, more = VARIANTS[name]
-    two_ranks.train(f"{name}-alone", **settings_for(two_ranks, objective, preset) | SHORT | more)
+    two_ranks.train(f"{name}-alone", **short_run(two_ranks, name))
     for key in ("loss", "grad_norm", "eval_loss", "tokens"):
         assert two_ranks.series(name, key) == pytest.approx(two_ranks.series(f"{name}-alone", key), abs=1e-4)
     torch.testing.assert_close(two_ranks.weights(name), two_ranks.weights(f"{name}-alone"), rtol=0, atol=1e-5)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -34,10 +35,10 @@ def load(auto, folder):
 
 
 def loss_of_export(experiment, folder):
-    """The held-out loss, from nothing but the exported files and stock transformers."""
+    """The validation loss, from nothing but the exported files and stock transformers."""
     name = experiment.objective.name
     inputs = Inputs(experiment, experiment.model.name or OBJECTIVES[name].default_model)
-    held_out, model = inputs.read_data().eval_examples, load(AUTO[name], folder)
+    validation, model = inputs.read_data().eval_examples, load(AUTO[name], folder)
     assert transformers.AutoTokenizer.from_pretrained(folder).get_vocab() == inputs.tokenizer.get_vocab()
     if name == "electra":
         model.extra = {"generator": load(transformers.AutoModelForMaskedLM, folder / "generator")}
@@ -45,7 +46,7 @@ def loss_of_export(experiment, folder):
         head, linear = load_file(folder / "classifier.safetensors"), torch.nn.functional.linear
         dense, output = ([head[f"{layer}.weight"], head[f"{layer}.bias"]] for layer in ("dense", "output"))
         model.extra = {"classifier": lambda first: linear(linear(first, *dense).tanh(), *output)}
-    return stock_loss(inputs.objective, model, [held_out.build(index, 0) for index in range(len(held_out))]).item()
+    return stock_loss(inputs.objective, model, [validation.build(index, 0) for index in range(len(validation))]).item()
 
 
 @pytest.mark.parametrize(
@@ -58,21 +59,21 @@ def loss_of_export(experiment, folder):
 )
 def test_a_stopped_run_resumes_and_its_export_has_the_reported_loss(workspace, objective, more):
     settings = settings_for(workspace, objective) | {"model__name": None, "steps": 4, "eval_every": 4} | more
-    whole = workspace.train("whole", **settings)
+    uninterrupted = workspace.train("uninterrupted", **settings)
     workspace.train(callbacks=[StopAfter(2)], **settings)
-    assert workspace.train(**settings).eval_loss == whole.eval_loss
-    assert workspace.series() == workspace.series("whole")
+    assert workspace.train(**settings).eval_loss == uninterrupted.eval_loss
+    assert workspace.series() == workspace.series("uninterrupted")
     terms = OBJECTIVES[objective].terms
     assert (
         len(terms) == 1
         or {f"{t}_{kind}" for t in terms for kind in ("loss", "accuracy")} <= workspace.lines()[0].keys()
     )
-    assert loss_of_export(workspace.experiment(**settings), whole.output / "model") == pytest.approx(
-        whole.eval_loss, rel=1e-5
+    assert loss_of_export(workspace.experiment(**settings), uninterrupted.output / "model") == pytest.approx(
+        uninterrupted.eval_loss, rel=1e-5
     )
     if objective in ("electra", "cls_mlm"):
-        settings |= {"model__name": whole.output / "model", "model__overrides": {}, "optimizer__lr": 0}
-        assert workspace.train("continued", **settings).eval_loss == pytest.approx(whole.eval_loss, rel=1e-5)
+        settings |= {"model__name": uninterrupted.output / "model", "model__overrides": {}, "optimizer__lr": 0}
+        assert workspace.train("continued", **settings).eval_loss == pytest.approx(uninterrupted.eval_loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", UER)
@@ -116,7 +117,7 @@ def test_labels_and_second_texts_are_found(workspace, objective, name, content, 
 
 
 @pytest.mark.parametrize("objective", ["t5", "mt"])
-def test_a_loaded_models_own_head_and_buffers_survive_resuming_and_export(workspace, objective):
+def test_a_loaded_models_head_and_buffers_survive_resuming_and_export(workspace, objective):
     settings = settings_for(workspace, objective) | {"steps": 4, "eval_every": 4}
     folder = workspace.train("first", **settings).output / "model"
     weights = load_file(folder / "model.safetensors")
@@ -124,12 +125,12 @@ def test_a_loaded_models_own_head_and_buffers_survive_resuming_and_export(worksp
     key, like = ("lm_head.weight", "shared.weight") if objective == "t5" else ("final_logits_bias",) * 2
     save_file(weights | {key: torch.randn_like(weights[like])}, folder / "model.safetensors", {"format": "pt"})
     settings |= {"model__name": folder, "model__overrides": {}}
-    whole = workspace.train("whole", **settings)
+    uninterrupted = workspace.train("uninterrupted", **settings)
     workspace.train(callbacks=[StopAfter(2)], **settings)
     resumed = workspace.train(**settings)
-    assert resumed.eval_loss == whole.eval_loss
+    assert resumed.eval_loss == uninterrupted.eval_loss
     assert loss_of_export(workspace.experiment(**settings), resumed.output / "model") == pytest.approx(
-        whole.eval_loss, rel=1e-5
+        uninterrupted.eval_loss, rel=1e-5
     )
 
 
@@ -148,7 +149,7 @@ def test_changed_labels_are_changed_data(workspace):
         workspace.train(**settings)
 
 
-def test_translation_into_a_vocabulary_of_its_own(workspace):
+def test_translation_into_a_separate_vocabulary(workspace):
     (workspace.folder / "target.txt").write_text("\n".join([*PIECES[:6], *WORDS[:30][::-1]]))
     settings = settings_for(workspace, "mt") | {"tokenizer__target": workspace.folder / "target.txt", "eval_every": 6}
     result = workspace.train(**settings)
@@ -163,7 +164,7 @@ def test_translation_into_a_vocabulary_of_its_own(workspace):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("objective", "name"), [("lm", "distilbert/distilgpt2"), ("t5", "google-t5/t5-small")])
-def test_generative_hub_models_go_on_from_a_low_loss(workspace, objective, name):
+def test_generative_hub_models_continue_from_a_low_loss(workspace, objective, name):
     write_jsonl(
         workspace.corpus, ["The capital of France is Paris, and the capital of the United Kingdom is London."] * 8
     )
@@ -193,7 +194,7 @@ def test_an_objective_that_does_not_fit_is_refused_with_what_is_missing(workspac
     assert not (workspace.folder / "run").exists()
 
 
-@pytest.mark.parametrize("objective", [name for name, kind in OBJECTIVES.items() if not kind.needs_column])
+@pytest.mark.parametrize("objective", [name for name, kind in OBJECTIVES.items() if not kind.needs.column])
 def test_one_document_or_one_word_lines_train(workspace, objective):
     for number, documents in enumerate([["ban"], ["\n".join(WORDS)]]):
         corpus = write_jsonl(workspace.folder / f"{number}.jsonl", documents)
@@ -201,11 +202,13 @@ def test_one_document_or_one_word_lines_train(workspace, objective):
         assert workspace.train(str(number), **settings, steps=1).finished
 
 
-def test_the_manuals_own_objective_trains(workspace, monkeypatch):
+def test_the_manuals_custom_objective_trains_and_leaves_the_import_path_unchanged(workspace, monkeypatch):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/objectives.md").read_text(), re.DOTALL)
     (workspace.folder / "unshuffle.py").write_text(code)
     monkeypatch.chdir(workspace.folder)
+    import_path = list(sys.path)
     workspace.train(objective__name="unshuffle.Unshuffle", steps=20, eval_every=10, optimizer__lr=1e-2)
+    assert sys.path == import_path
     for term in ("mlm", "moved"):
         first, _, last = workspace.series(key=f"eval_{term}_loss")
         assert last < first

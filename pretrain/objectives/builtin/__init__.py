@@ -1,1 +1,1 @@
-"""The objectives that `objective.name` can choose, a module each."""
+"""The objectives that `objective.name` can choose. Their table is in `pretrain.config.objective_settings`."""

@@ -7,52 +7,22 @@ are 1.
 """
 
 import random
-from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import transformers
 
-from pretrain.data.store.corpus import Corpus, Span
+from pretrain.data.store.corpus import Span
 from pretrain.data.stream.order import derive_seed
 from pretrain.data.stream.spans import SentenceChunks, fill
 from pretrain.models.batch import Example, PackedBatch
 from pretrain.models.packed import PackedModel
-from pretrain.objectives.base import Objective, Prediction, per_sequence, sequence_label, unfit_model
-from pretrain.objectives.texts.windows import Text, Texts, text_of
-from pretrain.storage.cache import Cache
+from pretrain.objectives.base import Objective
+from pretrain.objectives.head import Head, Predictions, per_sequence
+from pretrain.objectives.needs import DataNeeds
+from pretrain.objectives.texts.base import Text, Texts
 
-_DEFAULT_SHORT_SHARE = 0.1
-
-
-class NextSentence(Objective):
-    terms: ClassVar[tuple[str, ...]] = ("mlm", "nsp")
-    shortest = 5
-    needs_sentences = True
-    label_kind = "class"
-    needs_mask_token = True
-    length_change = 0
-
-    @classmethod
-    def model_class(cls, config: transformers.PreTrainedConfig) -> type:
-        has_head = (
-            config.model_type == "albert" or type(config) in transformers.MODEL_FOR_NEXT_SENTENCE_PREDICTION_MAPPING
-        )
-        if not has_head or config.type_vocab_size < 2 or getattr(config, "is_decoder", False):
-            raise unfit_model(config, "an encoder with a next-sentence head and two segments", "bert-base")
-        return transformers.MODEL_FOR_PRETRAINING_MAPPING[type(config)]
-
-    def texts(self, corpus: Corpus, seed: int, cache: Cache) -> Texts:
-        return Pairs(self, corpus, seed, cache)
-
-    def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
-        input_ids, masked = self.mask(text, rng)
-        return Example(input_ids, {"mlm": masked, self.terms[1]: sequence_label(text.label)}, text.second_segment)
-
-    def predict(self, model: PackedModel, batch: PackedBatch) -> Mapping[str, Prediction]:
-        output, term = model(batch, batch.targets["mlm"].positions), self.terms[1]
-        pairs = output["sop_logits" if "sop_logits" in output else "seq_relationship_logits"]
-        return {"mlm": output.prediction_logits.squeeze(0), term: per_sequence(pairs, batch.targets[term])}
+_DEFAULT_SHORT_SEQ_PROB = 0.1
 
 
 class Pair(NamedTuple):
@@ -61,30 +31,28 @@ class Pair(NamedTuple):
     label: int
 
 
-class Pairs:
-    def __init__(self, objective: Objective, corpus: Corpus, seed: int, cache: Cache) -> None:
-        self._corpus, self.seed, self._vocabulary = corpus, seed, objective.vocabulary
-        self._width = objective.max_length - 3
-        short_share = objective.config.short_seq_prob
-        short_share = _DEFAULT_SHORT_SHARE if short_share is None else short_share
-        self.chunks = SentenceChunks(corpus, self._width, short_share, cache)
-        self.tokens_per_epoch: float = (corpus.num_tokens / len(self.chunks) + 3) * len(self)
+class Pairs(Texts):
+    has_random_pairs = True
 
-    def __len__(self) -> int:
-        return len(self.chunks) + len(self.chunks) // 3
+    def prepare(self) -> None:
+        self._width, short_prob = self.objective.max_length - 3, self.objective.config.short_seq_prob
+        short_prob = _DEFAULT_SHORT_SEQ_PROB if short_prob is None else short_prob
+        self.chunks = SentenceChunks(self.corpus, self._width, short_prob, self.cache)
+        self.count = len(self.chunks) + len(self.chunks) // 3 * self.has_random_pairs
+        self.tokens_per_epoch = (self.corpus.num_tokens / len(self.chunks) + 3) * len(self)
 
     def length(self, index: int, epoch: int) -> int:
         a, b, _ = self.pair(index, epoch)
-        return a[1] - a[0] + b[1] - b[0] + 2 + self._vocabulary.has_start
+        return a[1] - a[0] + b[1] - b[0] + 2 + self.objective.vocabulary.has_start
 
     def get(self, index: int, epoch: int) -> Text:
         a, b, label = self.pair(index, epoch)
-        return text_of(self._corpus, self._vocabulary, [a, b], label)
+        return self.text_of([a, b], label)
 
     def pair(self, index: int, epoch: int) -> Pair:
         group, slot = divmod(index, 4)
-        is_whole_group = 3 * group + 3 <= len(self.chunks)
-        halved = derive_seed("halved", self.seed, epoch, group) % 3 if is_whole_group else None
+        is_full_group = 3 * group + 3 <= len(self.chunks)
+        halved = derive_seed("halved", self.seed, epoch, group) % 3 if is_full_group else None
         chunk = 3 * group + (slot if slot < 3 or halved is None else halved)
         begin, end = self.chunks[chunk]
         if (cut := self.cut(chunk, epoch)) is None:
@@ -99,15 +67,15 @@ class Pairs:
         return Pair(a, self._random_b(a, max(1, end - begin - (a[1] - a[0])), rng), 1)
 
     def cut(self, chunk: int, epoch: int) -> int | None:
-        """At a sentence boundary, or inside a lone sentence, which would otherwise give its label away."""
+        """At a sentence boundary, or inside a chunk's only sentence, which would otherwise reveal the label."""
         begin, end = self.chunks[chunk]
-        cuts = self._corpus.sentence_breaks(begin, end) or range(begin + 1, end)
+        cuts = self.corpus.sentence_breaks(begin, end) or range(begin + 1, end)
         return cuts[derive_seed("cut", self.seed, epoch, chunk) % len(cuts)] if cuts else None
 
-    def _random_b(self, a: Span, goal: int, rng: random.Random) -> Span:
-        """Whole sentences, as far as they fit, from a uniform place in another document."""
-        corpus = self._corpus
-        # A corpus of one document has only its own other parts to offer.
+    def _random_b(self, a: Span, target_length: int, rng: random.Random) -> Span:
+        """Complete sentences, as far as they fit, from a uniformly random position in another document."""
+        corpus = self.corpus
+        # In a corpus of one document, B comes from another part of it.
         avoid = corpus.document(corpus.document_at(a[0])) if corpus.num_documents > 1 else a
         outside = corpus.num_tokens - (avoid[1] - avoid[0])
         if not outside:
@@ -117,4 +85,33 @@ class Pairs:
         first, end = corpus.document(corpus.document_at(token))
         earliest = max(first, token - self._width)
         begin = [earliest, *corpus.sentence_breaks(earliest, token + 1)][-1]
-        return begin, fill(corpus, (begin, end), goal, self._width - (a[1] - a[0]))
+        return begin, fill(corpus, (begin, end), target_length, self._width - (a[1] - a[0]))
+
+
+class _PreTrainingHead(Head):
+    models = transformers.MODEL_FOR_PRETRAINING_MAPPING
+    description = "an encoder with a next-sentence head and two segments"
+
+    @classmethod
+    def supports(cls, config: transformers.PreTrainedConfig) -> bool:
+        has_head = (
+            config.model_type == "albert" or type(config) in transformers.MODEL_FOR_NEXT_SENTENCE_PREDICTION_MAPPING
+        )
+        return has_head and config.type_vocab_size >= 2 and not getattr(config, "is_decoder", False)
+
+    def predict(self, model: PackedModel, batch: PackedBatch) -> Predictions:
+        output, term = model(batch, batch.targets["mlm"].positions), self.terms[1]
+        pairs = output["sop_logits" if "sop_logits" in output else "seq_relationship_logits"]
+        return {"mlm": output.prediction_logits.squeeze(0), term: per_sequence(pairs, batch, term)}
+
+
+class NextSentence(Objective):
+    needs = DataNeeds(min_length=5, sentences=True, label_kind="class", mask_token=True, accepts_any_preprocessed=True)
+    texts_class = Pairs
+    head_class = _PreTrainingHead
+    terms: ClassVar[tuple[str, ...]] = ("mlm", "nsp")
+    length_change = 0
+
+    def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
+        input_ids, masked = self.mask(text, rng)
+        return Example(input_ids, {"mlm": masked, self.terms[1]: text.label_targets()}, text.second_segment)

@@ -1,7 +1,8 @@
-"""Classifying a text or a pair, alone or beside masked LM."""
+"""Classifying a text or a pair, alone or together with masked LM."""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,52 +11,43 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from pretrain.data.store.corpus import Corpus
 from pretrain.models.batch import Example, PackedBatch
 from pretrain.models.exporting import save_weights, take_extra
 from pretrain.models.packed import PackedModel
-from pretrain.objectives.base import Objective, Prediction, encoder_class, per_sequence, sequence_label
+from pretrain.objectives.head import Head, Predictions, per_sequence
 from pretrain.objectives.task import Task
 from pretrain.objectives.task_metrics import class_figures
+from pretrain.objectives.texts.base import Text
 from pretrain.objectives.texts.records import RecordTexts
-from pretrain.objectives.texts.windows import Text, Texts
-from pretrain.storage.cache import Cache
 
 _HEAD_FILE = "classifier.safetensors"
 
 
+class _SequenceHead(Head):
+    models = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    description = "an encoder with a classifier"
+
+    def predict(self, model: PackedModel, batch: PackedBatch) -> Predictions:
+        return {term: per_sequence(model(batch, None).logits, batch, term) for term in self.terms}
+
+
 class Classification(Task):
+    texts_class = RecordTexts
+    head_class: ClassVar[type[Head]] = _SequenceHead
     terms: ClassVar[tuple[str, ...]] = ("cls",)
 
-    @classmethod
-    def model_class(cls, config: transformers.PreTrainedConfig) -> type:
-        return encoder_class(transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, config, "a classifier")
-
-    def texts(self, corpus: Corpus, seed: int, cache: Cache) -> Texts:
-        return RecordTexts(self, corpus, is_one_sequence=True)
-
     def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
-        return Example(text.ids, {self.terms[0]: sequence_label(text.label)}, text.second_segment)
+        return Example(text.ids, {self.terms[0]: text.label_targets()}, text.second_segment)
 
-    def predict(self, model: PackedModel, batch: PackedBatch) -> Mapping[str, Prediction]:
-        return {term: per_sequence(model(batch, None).logits, batch.targets[term]) for term in self.terms}
-
-    def figures(self, examples: Sequence[Example], guesses: np.ndarray) -> dict[str, float]:
-        return class_figures(self.labels_of(examples), guesses, len(self.classes))
+    def figures(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
+        return class_figures(self.labels_of(examples), predictions, len(self.classes))
 
 
-class ClassificationAndMaskedLM(Classification):
-    """No stock class has both heads. So the model is a masked LM, and the classifier lies beside it."""
-
-    terms = ("mlm", "cls")
-    needs_mask_token = True
-
-    @classmethod
-    def model_class(cls, config: transformers.PreTrainedConfig) -> type:
-        return Objective.model_class(config)
+class _MaskedLMWithClassifier(Head):
+    """No stock class has both heads, so the model is a masked LM and the classifier is saved beside it."""
 
     def extra_modules(self, model: transformers.PreTrainedModel, source: str | None) -> Mapping[str, torch.nn.Module]:
-        width, classes = model.config.hidden_size, len(self.classes) or 2  # a plan may not know them
+        width, classes = model.config.hidden_size, model.config.num_labels
         layers = {"dense": torch.nn.Linear(width, width), "tanh": torch.nn.Tanh()}
         head = torch.nn.Sequential(OrderedDict(layers, output=torch.nn.Linear(width, classes)))
         if source and (file := Path(source, _HEAD_FILE)).exists():
@@ -67,11 +59,17 @@ class ClassificationAndMaskedLM(Classification):
     def export_extras(self, folder: Path, weights: dict[str, torch.Tensor], tokenizer: object) -> None:
         save_weights(take_extra(weights, "classifier"), folder / _HEAD_FILE)
 
-    def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
-        input_ids, masked = self.mask(text, rng)
-        return Example(input_ids, {"mlm": masked, "cls": sequence_label(text.label)}, text.second_segment)
-
-    def predict(self, model: PackedModel, batch: PackedBatch) -> Mapping[str, Prediction]:
+    def predict(self, model: PackedModel, batch: PackedBatch) -> Predictions:
         output = model(batch, batch.targets["mlm"].positions)
         classes = model.extra("classifier")(output.first_states())
-        return {"mlm": output.logits.squeeze(0), "cls": per_sequence(classes, batch.targets["cls"])}
+        return {"mlm": output.logits.squeeze(0), "cls": per_sequence(classes, batch, "cls")}
+
+
+class ClassificationAndMaskedLM(Classification):
+    needs = replace(Classification.needs, mask_token=True)
+    head_class = _MaskedLMWithClassifier
+    terms = ("mlm", "cls")
+
+    def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
+        input_ids, masked = self.mask(text, rng)
+        return Example(input_ids, {"mlm": masked, "cls": text.label_targets()}, text.second_segment)

@@ -1,4 +1,4 @@
-"""Replaced-token detection: a small generator fills the masks, and the model tells which tokens it changed."""
+"""Replaced-token detection: a small generator fills the masks, and the model detects which tokens it changed."""
 
 import copy
 import dataclasses
@@ -15,52 +15,43 @@ from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.models.building import ModelSource, load_model
 from pretrain.models.exporting import take_extra, write_model
 from pretrain.models.packed import PackedModel
-from pretrain.objectives.base import Objective, Prediction, unfit_model
-from pretrain.objectives.texts.windows import Text
+from pretrain.objectives.base import Objective
+from pretrain.objectives.head import Head, Predictions
+from pretrain.objectives.needs import DataNeeds
+from pretrain.objectives.texts.base import Text
 
-_DRAW_LEVELS = 1 << 24
+_NOISE_LEVELS = 1 << 24
 _SHARED_FIELDS = ("vocab_size", "max_position_embeddings", "hidden_dropout_prob", "attention_probs_dropout_prob")
-_WORDS = "electra.embeddings.word_embeddings.weight"
+_EMBEDDINGS = "electra.embeddings.word_embeddings.weight"
 
 log = logging.getLogger(__name__)
 
 
-class ReplacedTokenDetection(Objective):
-    terms = ("mlm", "rtd")
-    carried = ("draws",)
-    default_model = "electra-tiny"
-    needs_mask_token = True
-    length_change = 0
+class _GeneratorAndDiscriminator(Head):
+    models = transformers.MODEL_FOR_PRETRAINING_MAPPING
+    description, example_model = "an ELECTRA with tied embeddings", "electra-base"
     _is_allowed: torch.Tensor | None = None
 
-    @property
-    def weights(self) -> Sequence[float]:
-        return [1.0, self.config.rtd_weight]
-
     @classmethod
-    def model_class(cls, config: transformers.PreTrainedConfig) -> type:
-        if config.model_type != "electra" or config.is_decoder or not config.tie_word_embeddings:
-            raise unfit_model(config, "an ELECTRA with tied embeddings", "electra-base")
-        return transformers.ElectraForPreTraining
+    def supports(cls, config: transformers.PreTrainedConfig) -> bool:
+        return config.model_type == "electra" and not config.is_decoder and config.tie_word_embeddings
 
     def extra_modules(self, model: transformers.PreTrainedModel, source: str | None) -> Mapping[str, torch.nn.Module]:
-        generator = self._stored_generator(model, source) or transformers.ElectraForMaskedLM(
-            self._narrowed(model.config)
-        )
-        own, theirs = model.get_input_embeddings(), generator.get_input_embeddings()
+        generator = self._load_generator(model, source) or self._new_generator(model.config)
+        embeddings, shared = model.get_input_embeddings(), generator.get_input_embeddings()
         if not self.config.disentangled:
-            theirs.weight = generator.get_output_embeddings().weight = own.weight
+            shared.weight = generator.get_output_embeddings().weight = embeddings.weight
             return {"generator": generator}
 
-        # DeBERTa-v3's: the model adds a difference of its own to the generator's embeddings, but never moves those.
+        # As in DeBERTa-v3, the discriminator learns a difference that it adds to the generator's detached embeddings.
         def add_shared(_module: torch.nn.Module, inputs: tuple[torch.Tensor], difference: torch.Tensor) -> torch.Tensor:
-            return difference + theirs(*inputs).detach()
+            return difference + shared(*inputs).detach()
 
         with torch.no_grad():
             if not (source and Path(source, "generator").is_dir()):
-                theirs.weight.copy_(own.weight)
-            own.weight.sub_(theirs.weight)
-        own.register_forward_hook(add_shared)
+                shared.weight.copy_(embeddings.weight)
+            embeddings.weight.sub_(shared.weight)
+        embeddings.register_forward_hook(add_shared)
         return {"generator": generator}
 
     def bind(self, model: PackedModel) -> None:
@@ -69,53 +60,62 @@ class ReplacedTokenDetection(Objective):
     def export_extras(self, folder: Path, weights: dict[str, torch.Tensor], tokenizer: object) -> None:
         generator = take_extra(weights, "generator")
         if self.config.disentangled:
-            weights[_WORDS] = weights[_WORDS] + generator[_WORDS]
-        generator.setdefault(_WORDS, weights[_WORDS])
-        stock = self._generator.stock
-        write_model(folder / "generator", type(stock), self._generator_config, generator, tokenizer)
+            weights[_EMBEDDINGS] = weights[_EMBEDDINGS] + generator[_EMBEDDINGS]
+        generator.setdefault(_EMBEDDINGS, weights[_EMBEDDINGS])
+        write_model(folder / "generator", transformers.ElectraForMaskedLM, self._generator_config, generator, tokenizer)
 
-    def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
-        input_ids, masked = self.mask(text, rng)
-        # The generator's samples follow from these draws, and so from the example, not from the rank.
-        sampling = Targets(masked.positions, rng.integers(_DRAW_LEVELS, size=len(masked.positions)))
-        targets = {"mlm": masked, "rtd": Targets(np.arange(len(text.ids)), text.ids), "draws": sampling}
-        return Example(input_ids, targets, text.second_segment)
-
-    def filler(self) -> Example:
-        return Example(super().filler().input_ids, {"draws": Targets(*np.empty((2, 0), np.int64))})
-
-    def predict(self, model: PackedModel, batch: PackedBatch) -> Mapping[str, Prediction]:
+    def predict(self, model: PackedModel, batch: PackedBatch) -> Predictions:
         masked, every = batch.targets["mlm"].positions, batch.targets["rtd"]
-        guesses = self._generator(batch, masked).logits.squeeze(0)
-        filled = batch.input_ids.index_copy(0, masked, self._sample(guesses.detach(), batch.targets["draws"].labels))
+        logits = self._generator(batch, masked).logits.squeeze(0)
+        filled = batch.input_ids.index_copy(0, masked, self._sample(logits.detach(), batch.targets["noise"].labels))
         scores = model(dataclasses.replace(batch, input_ids=filled), every.positions).logits.flatten()
         # Cross-entropy on (0, score) is the binary loss on the score.
         two_classes = torch.stack([torch.zeros_like(scores), scores], dim=1)
-        return {"mlm": guesses, "rtd": (two_classes, (filled[every.positions] != every.labels).long())}
+        return {"mlm": logits, "rtd": (two_classes, (filled[every.positions] != every.labels).long())}
 
-    def _sample(self, logits: torch.Tensor, rng: torch.Tensor) -> torch.Tensor:
-        if self._is_allowed is None:
+    def _sample(self, logits: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        if self._is_allowed is None or self._is_allowed.device != logits.device:
             is_ordinary = np.pad(~self.vocabulary.is_special, (0, logits.shape[-1] - self.vocabulary.size))
             self._is_allowed = torch.from_numpy(is_ordinary).to(logits.device, non_blocking=True)
         cumulative = logits.float().masked_fill(~self._is_allowed, -torch.inf).softmax(-1).cumsum(-1)
-        shares = (rng[:, None] + 1) / _DRAW_LEVELS * cumulative[:, -1:]
-        return torch.searchsorted(cumulative, shares).squeeze(1).clamp(max=self.vocabulary.size - 1)
+        thresholds = (noise[:, None] + 1) / _NOISE_LEVELS * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, thresholds).squeeze(1).clamp(max=self.vocabulary.size - 1)
 
-    def _narrowed(self, config: transformers.PreTrainedConfig) -> transformers.PreTrainedConfig:
+    def _new_generator(self, config: transformers.PreTrainedConfig) -> Any:
         narrow, heads = copy.deepcopy(config), max(1, round(config.num_attention_heads * self.config.generator_size))
         narrow.num_attention_heads = heads
         narrow.hidden_size = config.hidden_size * heads // config.num_attention_heads
         narrow.intermediate_size = config.intermediate_size * heads // config.num_attention_heads
         self._generator_config = copy.deepcopy(narrow)
-        return narrow
+        return transformers.ElectraForMaskedLM(narrow)
 
-    def _stored_generator(self, model: transformers.PreTrainedModel, source: str | None) -> Any:
+    def _load_generator(self, model: transformers.PreTrainedModel, source: str | None) -> Any:
         if not source:
             return None
         if not Path(source, "generator").is_dir():
-            log.warning("%s has no generator/, so the generator starts at random", source)
+            log.warning("%s has no generator/, so the generator is initialized randomly", source)
             return None
         stored = ModelSource.find(f"{source}/generator")
         sizes = {name: getattr(model.config, name) for name in _SHARED_FIELDS}
         self._generator_config = stored.config(sizes, None)
         return load_model(transformers.ElectraForMaskedLM, self._generator_config, stored.name, 0, stored.fields)
+
+
+class ReplacedTokenDetection(Objective):
+    needs = DataNeeds(mask_token=True, accepts_any_preprocessed=True)
+    head_class = _GeneratorAndDiscriminator
+    default_model = "electra-tiny"
+    terms = ("mlm", "rtd")
+    extra_targets = ("noise",)
+    length_change = 0
+
+    @property
+    def weights(self) -> Sequence[float]:
+        return [1.0, self.config.rtd_weight]
+
+    def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
+        input_ids, masked = self.mask(text, rng)
+        # The generator samples with this noise, so that its tokens depend on the example and not on the rank.
+        noise = Targets(masked.positions, rng.integers(_NOISE_LEVELS, size=len(masked.positions)))
+        targets = {"mlm": masked, "rtd": Targets(np.arange(len(text.ids)), text.ids), "noise": noise}
+        return Example(input_ids, targets, text.second_segment)

@@ -4,11 +4,12 @@ import numpy as np
 
 from pretrain.models.batch import Example
 from pretrain.objectives.base import Objective
-from pretrain.objectives.texts.windows import Text
+from pretrain.objectives.needs import DataNeeds
+from pretrain.objectives.texts.base import Text
 
 
 class MaskedLM(Objective):
-    needs_mask_token = True
+    needs = DataNeeds(mask_token=True, accepts_any_preprocessed=True)
     length_change = 0
 
     def corrupt(self, text: Text, rng: np.random.Generator) -> Example:

@@ -11,25 +11,24 @@ from pretrain.data.store.labels import refuse_constant
 from pretrain.errors import UserError
 from pretrain.models.batch import Example
 from pretrain.objectives.builtin.cls import Classification
+from pretrain.objectives.needs import DataNeeds
 from pretrain.objectives.task_metrics import number_figures
 
 
 class Regression(Classification):
-    """A batch's labels are whole numbers, so each value travels as the bits of its float64."""
-
+    needs = DataNeeds(min_length=5, column="label", label_kind="number")
     terms = ("regression",)
-    label_kind = "number"
     headline = "spearman"
 
-    def learn_labels(self, names: Set[str], place: str) -> None:
-        refuse_constant(names, place)
+    def learn_labels(self, names: Set[str], source: str) -> None:
+        refuse_constant(names, source)
 
     def adopt_labels(self, config: transformers.PreTrainedConfig) -> None:
-        """Any number will do."""
+        """Any number is a valid label."""
 
-    def label_id(self, name: str) -> int:
+    def label_value(self, name: str) -> float:
         try:
-            return int(np.float64(name).view(np.int64))
+            return float(name)
         except ValueError:
             raise UserError(f"The label {name!r} is not a number.", "Prepare the table with this objective.") from None
 
@@ -37,10 +36,10 @@ class Regression(Classification):
         config.id2label, config.label2id, config.problem_type = {0: "score"}, {"score": 0}, "regression"
 
     def summed_loss(self, term: str, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return functional.mse_loss(self.guesses(logits), labels.view(torch.float64).float(), reduction="sum")
+        return functional.mse_loss(self.guesses(logits), labels.float(), reduction="sum")
 
     def guesses(self, logits: torch.Tensor) -> torch.Tensor:
         return logits[:, 0].float()
 
-    def figures(self, examples: Sequence[Example], guesses: np.ndarray) -> dict[str, float]:
-        return number_figures(self.labels_of(examples).view(np.float64), guesses)
+    def figures(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
+        return number_figures(self.labels_of(examples), predictions)

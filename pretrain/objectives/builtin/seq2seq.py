@@ -1,28 +1,30 @@
-"""What the objectives of encoder-decoder models share."""
+"""The base of the objectives for encoder-decoder models."""
+
+from dataclasses import replace
 
 import numpy as np
 import transformers
 
 from pretrain.models.batch import Example, Targets
-from pretrain.objectives.base import Objective, unfit_model
-from pretrain.objectives.texts.windows import Text
+from pretrain.objectives.base import Objective
+from pretrain.objectives.head import Head
+from pretrain.objectives.texts.base import Text
+
+
+class _DecoderHead(Head):
+    models = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    description, example_model = "an encoder-decoder", "t5-small or bart-base"
+    label_fraction = 0.6
+
+    @classmethod
+    def supports(cls, config: transformers.PreTrainedConfig) -> bool:
+        return config.is_encoder_decoder
 
 
 class SequenceToSequence(Objective):
+    head_class = _DecoderHead
     terms = ("lm",)
-    shortest = 5
-    reads_any_examples = False
     _start_id: int | None = None
-
-    @property
-    def label_share(self) -> float:
-        return 0.6
-
-    @classmethod
-    def model_class(cls, config: transformers.PreTrainedConfig) -> type:
-        if not config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-            raise unfit_model(config, "an encoder-decoder", "t5-small or bart-base")
-        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
 
     def configure(self, config: transformers.PreTrainedConfig) -> None:
         self._start_id = getattr(config, "decoder_start_token_id", None)
@@ -42,4 +44,4 @@ class SequenceToSequence(Objective):
         return self.example(self.longest_text().ids, np.full(self.max_length, self.target_vocabulary.sep_id)[1:])
 
     def filler(self) -> Example:
-        return Example(super().filler().input_ids, decoder_ids=np.array([self.target_vocabulary.sep_id]))
+        return replace(super().filler(), decoder_ids=np.array([self.target_vocabulary.sep_id]))

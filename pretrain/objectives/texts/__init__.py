@@ -1,1 +1,1 @@
-"""The clean texts that objectives turn into examples."""
+"""The ways of cutting a corpus into the texts that objectives turn into examples."""
