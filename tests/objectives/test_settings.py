@@ -15,6 +15,7 @@ from pretrain.config.validation import validate
 from pretrain.main import main
 from pretrain.objectives import OBJECTIVES, checked_objective
 from tests.support.objectives import settings_for
+from tests.support.workspace import ROOT
 
 
 class CustomElectra(OBJECTIVES["electra"]):
@@ -74,3 +75,11 @@ def test_evaluating_with_another_objective_refuses_the_users_keys_but_not_the_ru
     assert json.loads(capsys.readouterr().out)["loss"] > 0
     assert main([*command, "--objective.short_seq_prob=0.5"]) == 2
     assert "prefixlm does not use it" in capsys.readouterr().err
+
+
+def test_the_manual_lists_the_objectives_that_use_each_key():
+    section = (ROOT / "docs/objectives.md").read_text().partition("## Settings")[2].partition("\n## ")[0]
+    rows = [[re.findall(r"`(\w+)`", cell) for cell in row] for row in re.findall(r"\| (`.+) \| (.+) \|", section)]
+    keys = set.union(*map(unused_keys, BUILTIN))
+    users = {key: [name for name in BUILTIN if key not in unused_keys(name)] for key in keys}
+    assert {key: names for listed, names in rows for key in listed} == users
