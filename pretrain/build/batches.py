@@ -190,7 +190,7 @@ class StepBatches:
         return outcome
 
     def _make(self, done: Progress) -> StepBatch:
-        with self._splitter.objective.at(self._intervals.length.fraction(done)):
+        with self._splitter.objective.masker.at(self._intervals.length.fraction(done)):
             refs = self._select(done)
             micro_batches = self._splitter.local_micro_batches(self._examples, refs)
         counts = [sum(len(b.targets[term].labels) for b in micro_batches) for term in self._splitter.objective.terms]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pretrain.build.data import Data
-from pretrain.build.identity import check_identity, identify
+from pretrain.build.identity import check_identity, identify, labelled_facts, stored_batch_size, without_model_config
 from pretrain.build.inputs import Inputs
 from pretrain.build.settings import Settings
 from pretrain.build.starting_point import StartingPoint
@@ -20,9 +20,9 @@ def check_compatibility(
         identity = identify(experiment, inputs, data)
         if start.state:
             name = start.checkpoint.name if start.checkpoint else experiment.output
-            comparable = {**identity, "model": {}} if start.has_only_compressed_model else identity
+            comparable = without_model_config(identity) if start.has_only_compressed_model else identity
             check_identity(start.state.identity, comparable, str(start.restore), name)
-            before = start.state.identity.get("batch", identity["batch"])["sequences"]
+            before = stored_batch_size(start.state.identity, experiment.batch.sequences)
             if start.restore == "resume" and settings.batch_follows_ranks and before != experiment.batch.sequences:
                 raise UserError(
                     f"On {ranks.size} ranks {settings.engine.json_file.name} gives a batch of "
@@ -30,7 +30,7 @@ def check_compatibility(
                     f'Set batch.sequences: {before}, and write "auto" for gradient_accumulation_steps.',
                 )
     if data:
-        facts = {name: value for section in identity.values() for name, value in section.items()}
+        facts = labelled_facts(identity)
         facts["the number of validation examples"] = len(data.eval_examples or ())
         ranks.require_same(facts, "Give every host the same data, tokenizer and model.")
     return identity

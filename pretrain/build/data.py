@@ -18,15 +18,14 @@ from pretrain.data.stream.mixing import Mixture, Order
 from pretrain.data.stream.order import Stream, derive_seed
 from pretrain.data.stream.validation_split import hold_out
 from pretrain.distributed import ALONE, Ranks
-from pretrain.errors import UserError
+from pretrain.errors import DataSettingNeeded, UserError
 from pretrain.objectives.base import Objective
 from pretrain.objectives.builtin.cls import Classification
-from pretrain.objectives.examples import CorruptedTexts, Examples, HeldOutTexts
-from pretrain.objectives.joined import JoinedExamples
+from pretrain.objectives.examples import CorruptedTexts, Examples, HeldOutTexts, JoinedExamples
+from pretrain.objectives.needs import unmet_need
 from pretrain.objectives.task import Task
-from pretrain.objectives.texts.preprocessed import StoredTexts
+from pretrain.objectives.texts.base import Texts
 from pretrain.objectives.texts.records import RecordTexts
-from pretrain.objectives.texts.windows import Texts
 from pretrain.storage.cache import Cache
 
 # Validation masks do not follow the run's seed, so that the losses of different runs can be compared.
@@ -127,15 +126,12 @@ def _probe_examples(inputs: Inputs) -> Examples | None:
     if not (group := inputs.files.probe):
         return None
     task = Classification(ObjectiveConfig(name="cls"), inputs.vocabulary, inputs.objective.max_length)
-    options, cache = ReadOptions(needs_column="label", label_kind=task.label_kind), inputs.files.cache
+    options, cache = ReadOptions(needs_column="label", label_kind=task.needs.label_kind), inputs.files.cache
     files = replace(inputs.files, train=[group], eval={}, options=options)
     try:
         (source,) = tokenize_files(files, task, inputs.tokenizer, None, ALONE).train
         _learn_labels(task, [source], cache)
-    except UserError as error:
-        if "data." not in error.remedy:
-            raise
-        # The settings that the remedy names do not apply to this file.
+    except DataSettingNeeded as error:  # those settings do not apply to this file
         raise UserError(error.problem, "data.probe takes UTF-8 with a `text` and a class in `label`.") from None
     if source.corpus.num_documents < _FEWEST_TO_PROBE:
         raise UserError(f"data.probe: {source.name} has under {_FEWEST_TO_PROBE} records.", "Give it more.")
@@ -167,13 +163,15 @@ def _validation_examples(objective: Objective, corpus: Corpus, cache: Cache, nam
 
 def _texts(objective: Objective, corpus: Corpus, seed: int, cache: Cache, name: str) -> Texts:
     if corpus.is_ready_made:
-        return objective.stored_texts(StoredTexts(objective, corpus))
+        return objective.texts(corpus, seed, cache)
     kinds = {"label" if LABEL_NAME in s.layout else "target" if TARGET in s.layout else None for s in corpus.shards}
-    if objective.needs_column and (
-        kinds != {objective.needs_column} or corpus.has_words != (objective.label_kind == "tags")
+    if objective.needs.column and (
+        kinds != {objective.needs.column} or corpus.has_words != (objective.needs.label_kind == "tags")
     ):
-        raise objective.refusal(f"a {objective.needs_column} for each text", "Prepare a table with this objective.")
-    if objective.needs_sentences and any(SENTENCE_ENDS not in shard.layout for shard in corpus.shards):
+        raise unmet_need(
+            objective.config, f"a {objective.needs.column} for each text", "Prepare a table with this objective."
+        )
+    if objective.needs.sentences and any(SENTENCE_ENDS not in shard.layout for shard in corpus.shards):
         raise UserError(
             f"objective.name: {objective.config.name} needs sentences, which the prepared store does not mark.",
             "Prepare the text again with this objective.",

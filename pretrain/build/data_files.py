@@ -43,7 +43,7 @@ def find_data_files(data: DataConfig, objective: type[Objective], cache: Cache, 
     entries = as_list(data.train)
     sources = [[entry] for entry in entries] if entries and (data.weights or data.temperature) else [entries]
     files = DataFiles(
-        options=ReadOptions.of(data, objective.needs_column, objective.label_kind),
+        options=ReadOptions.of(data, objective.needs.column, objective.needs.label_kind),
         train=[find(source, "data.train") for source in sources if trains],
         eval={name: find(entries, "data.eval") for name, entries in named_sets(data.eval).items()},
         probe=find([data.probe], "data.probe") if data.probe and trains else None,

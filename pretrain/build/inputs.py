@@ -20,7 +20,7 @@ from pretrain.config.experiment import DataConfig, Experiment
 from pretrain.distributed import ALONE, Ranks
 from pretrain.errors import UserError
 from pretrain.models.building import ModelSource, build_model, check_length
-from pretrain.objectives import find_objective
+from pretrain.objectives import checked_objective
 from pretrain.objectives.base import Objective
 from pretrain.storage.cache import Cache
 from pretrain.tokenization.tokenizer import Vocabulary
@@ -56,13 +56,13 @@ def resolve_inputs(
     """Without `trains`, `data.train` is not looked at."""
     data, overrides = experiment.data, experiment.model.overrides
     with ranks.together():
-        objective_class = find_objective(experiment.objective.name)
+        objective_class = checked_objective(experiment.objective)
         files = find_data_files(data, objective_class, cache or Cache(data.cache), trains)
         _check_data_settings(data, objective_class, experiment.objective.name)
         source = ModelSource.find(start.model_name)
         model_class = _checked_model_class(source.config(overrides, None), objective_class, data.max_length, files)
 
-        chosen = choose_tokenizer(experiment.tokenizer, files, start, source, objective_class.needs_sentinels)
+        chosen = choose_tokenizer(experiment.tokenizer, files, start, source, objective_class.needs.sentinels)
         config = source.config(overrides, Vocabulary.of(chosen.tokenizer))
         if adds_words(experiment.tokenizer) and not start.folder:
             chosen = with_added_words(chosen, experiment.tokenizer, files)
@@ -73,7 +73,7 @@ def resolve_inputs(
             None,
         )
         if files.options.has_targets:
-            if not (is_used := bool(objective.needs_column)):
+            if not (is_used := bool(objective.needs.column)):
                 log.warning("data.target_column is stored, but %s does not train on it", experiment.objective.name)
             target = choose_target_tokenizer(experiment.tokenizer.target, files, start, source, is_used)
             target = target or chosen.tokenizer
@@ -91,10 +91,10 @@ def resolve_inputs(
 
 
 def _check_data_settings(data: DataConfig, objective: type[Objective], name: str) -> None:
-    if data.max_length < objective.shortest:
-        raise UserError(f"data.max_length is {data.max_length}.", f"It must be at least {objective.shortest}.")
-    if data.words_column and (objective.needs_column or not objective.takes_words_column):
-        remedy = "Use data.text_column." if objective.label_kind == "tags" else "Use objective.segmenter."
+    if data.max_length < objective.needs.min_length:
+        raise UserError(f"data.max_length is {data.max_length}.", f"It must be at least {objective.needs.min_length}.")
+    if data.words_column and (objective.needs.column or not objective.needs.accepts_words_column):
+        remedy = "Use data.text_column." if objective.needs.label_kind == "tags" else "Use objective.segmenter."
         raise UserError(f"{name} cannot use data.words_column.", remedy)
 
 
@@ -102,7 +102,7 @@ def _checked_model_class(
     config: transformers.PreTrainedConfig, objective: type[Objective], max_length: int, files: DataFiles
 ) -> type:
     """The config has no vocabulary yet, so that a mistake is reported before a tokenizer is trained."""
-    model_class = objective.model_class(config)
+    model_class = objective.head_class.model_class(config)
     if files.probe and (config.is_encoder_decoder or model_class.__name__.endswith("ForSequenceClassification")):
         raise UserError(f"data.probe cannot read the hidden states of a {model_class.__name__}.", "Leave it out.")
     with torch.device("meta"):

@@ -88,7 +88,7 @@ def create_model(config: ModelConfig, start: StartingPoint, inputs: Inputs, seed
         untie(model, ["lm_head.weight"])  # which T5's config does not do
     if checkpoint:
         untie(model, {key.removeprefix(f"{WEIGHT}/") for key in checkpoint.shapes})
-    if extra := inputs.objective.extra_modules(model, source.name if is_loaded else None):
+    if extra := inputs.objective.head.extra_modules(model, source.name if is_loaded else None):
         setattr(model, EXTRA, torch.nn.ModuleDict(extra))
     if checkpoint:
         _take_weights(model, checkpoint, start.restore)

@@ -23,5 +23,5 @@ def pack_with_kernel(
     if kernel == "efficient" and any("att" in k and "drop" in k and v for k, v in stock.config.to_dict().items()):
         kernel = "sdpa"  # which it would hand every training call to
     model = PackedModel(stock, objective.vocabulary, kernel, device)
-    objective.bind(model)
+    objective.head.bind(model)
     return model

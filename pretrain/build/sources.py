@@ -36,7 +36,7 @@ def tokenize_files(
     options, vocabulary = files.options, objective.vocabulary
     has_labels, has_words = options.needs_column == "label", options.words_column or options.label_kind == "tags"
     second = tokenizer if has_labels else target_tokenizer
-    encoder = TextEncoder(tokenizer, objective.needs_sentences, second, has_labels, bool(has_words))
+    encoder = TextEncoder(tokenizer, objective.needs.sentences, second, has_labels, bool(has_words))
     pieces, unknown_id = tokenizer.get_vocab(), tokenizer.unk_token_id
     conventions = Conventions(vocabulary, pieces, unknown_id, objective.config.name, encoder.target_size)
     sharder = Sharder(encoder, conventions, options, files.cache, show_progress)

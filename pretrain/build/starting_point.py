@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from pretrain.checkpoints.finding import is_checkpoint_or_run, open_named
-from pretrain.checkpoints.format import Checkpoint, DamagedCheckpoint, RunState
+from pretrain.checkpoints.format import Checkpoint, DamagedCheckpoint
+from pretrain.checkpoints.state import RunState
 from pretrain.config.experiment import Experiment
 from pretrain.conversion.caching import as_transformers_folder
 from pretrain.distributed import ALONE, Ranks

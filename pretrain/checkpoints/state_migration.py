@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pretrain.checkpoints.objective_settings import unused_keys
+from pretrain.config.objective_settings import unused_keys
 
 UNRECORDED = "<unrecorded>"
 """In an identity, stands for a value that the run did not store. It is the only value that is not compared."""

@@ -8,10 +8,12 @@ from jsonargparse.typing import NonNegativeInt
 
 from pretrain.commands.flags import AUTO, model_parser, parse_with_model
 from pretrain.commands.printing import as_json, as_table
+from pretrain.config.config_file import KEYS, for_objective, read_config
 from pretrain.config.experiment import Experiment
-from pretrain.config.parsing import load_experiment, parse
+from pretrain.config.parsing import parse
 from pretrain.errors import UserError
 from pretrain.runs.files import CONFIG, run_of
+from pretrain.storage.text import read_text
 
 
 def parser() -> ArgumentParser:
@@ -40,13 +42,19 @@ def run(arguments: Sequence[str]) -> int:
 
 def _inherit_from_run(experiment: Experiment, config: Path, arguments: Sequence[str]) -> None:
     """Use the run's data and objective, unless the flags override them."""
-    trained = load_experiment(config).objective.name
+    stored = read_config(read_text(config), config)
+    if unknown := [key for key in stored if key not in KEYS]:
+        raise UserError(f"{config}: {unknown[0]} is not a setting.", "Fix or remove that line.")
+    trained = str(stored.get("objective.name") or "mlm")
     if experiment.objective.name == AUTO and ("." in trained or ":" in trained):
         raise UserError(
             f"{config} names the objective {trained}, which is code to import.",
             f"If you trust it, add `--objective.name {trained}`.",
         )
-    layered, _ = parse(parser(), ["--config", str(config), *arguments])
+    name, layers = trained if experiment.objective.name == AUTO else experiment.objective.name, parser()
+    inherited = ("data.", "objective.", "tokenizer.target")
+    layers.set_defaults({key: value for key, value in for_objective(stored, name).items() if key.startswith(inherited)})
+    layered, _ = parse(layers, arguments)
     experiment.data, experiment.objective = layered.data, layered.objective
     experiment.tokenizer.target = layered.tokenizer.target
 

@@ -35,9 +35,9 @@ def merge(layout: Layout, weights: Tensors, gates: Tensors) -> tuple[transformer
 
 def merge_checkpoint(checkpoint: Checkpoint) -> tuple[transformers.PreTrainedConfig, Weights]:
     """For one whose state `is_compressing`. The wide weights and the compactors are read one module at a time."""
-    stored, weights, gates = checkpoint.state.identity["compress"], Saved(checkpoint, WEIGHT), Saved(checkpoint, GATE)
+    stored, weights, gates = checkpoint.state.recorded, Saved(checkpoint, WEIGHT), Saved(checkpoint, GATE)
     config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
-    layout = Layout(config, stored["compress.width"], stored["compress.strategy"]).for_parameters(weights)
+    layout = Layout(config, stored("compress.width"), stored("compress.strategy")).for_parameters(weights)
     if not is_narrow(layout, gates):
         raise UserError(
             f"{checkpoint.name} is of a model that is still being made narrower.", "Use a later checkpoint of that run."

@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_parsing_settings
 
+from pretrain.config.config_file import config_text, read_config
 from pretrain.config.experiment import Experiment
 from pretrain.errors import UserError, brief, suggest
 from pretrain.storage import shipped
@@ -86,6 +87,8 @@ def _read_checked(parser: ArgumentParser, name: str) -> str:
     """A file's settings as YAML text, after a check that reports the line of a mistake."""
     path = shipped.find("recipes", name, "--config")
     text = read_text(path)
+    if path.name == "config.yaml" and path.with_name("run.json").is_file():  # a run stored it, maybe in an older format
+        text = config_text(read_config(text, path))
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):

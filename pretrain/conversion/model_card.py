@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from pretrain.checkpoints.state import RunState
 from pretrain.conversion.stock_model import StockModel
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.objectives import OBJECTIVES
@@ -26,7 +27,7 @@ def model_card(model: StockModel, dtype: torch.dtype) -> str:
     if model.missing:
         lines += [f"These weights are absent, so loading initialises them: {', '.join(model.missing)}.", ""]
     if model.parts:
-        steps = [f"{part.source.run['progress']['steps']:,}" for part in model.parts if part.source.run]
+        steps = [f"{part.source.run.progress.steps:,}" for part in model.parts if part.source.run]
         at = f", at steps {'; '.join(steps)}" if len(steps) == len(model.parts) else ""
         lines += [f"The weights are the mean of {len(model.parts)} checkpoints{at}.", ""]
     if model.source.run:
@@ -34,27 +35,22 @@ def model_card(model: StockModel, dtype: torch.dtype) -> str:
     return "\n".join(lines)
 
 
-def _training(state: dict[str, Any], is_one_step: bool) -> dict[str, str]:
-    facts = {name: value for section in state["identity"].values() for name, value in section.items()}
-    objective, optimizer = facts.get("objective.name"), facts.get("optimizer.name")
+def _training(state: RunState, is_one_step: bool) -> dict[str, str]:
+    objective, optimizer = state.recorded("objective.name"), state.recorded("optimizer.name")
     names = {
         "Objective": objective if objective in OBJECTIVES else "custom",
         "Optimizer": optimizer if optimizer in OPTIMIZERS else "custom",
     }
     numbers = {
-        "Documents in the corpus": facts.get("the number of documents in data.train"),
-        "Tokens in the corpus": facts.get("the number of tokens in data.train"),
-        "Longest sequence": facts.get("data.max_length"),
-        "Sequences in a batch": facts.get("sequences"),
-        "Seed": facts.get("seed"),
+        "Documents in the corpus": state.recorded("data.documents"),
+        "Tokens in the corpus": state.recorded("data.tokens"),
+        "Longest sequence": state.recorded("data.max_length"),
+        "Sequences in a batch": state.recorded("batch.sequences"),
+        "Seed": state.recorded("seed"),
     }
     if is_one_step:
-        progress = state["progress"]
-        numbers |= {
-            "Steps": progress["steps"],
-            "Tokens seen": progress["tokens"],
-            "Validation loss": state["eval_loss"],
-        }
+        progress = state.progress
+        numbers |= {"Steps": progress.steps, "Tokens seen": progress.tokens, "Validation loss": state.eval_loss}
     return names | _formatted(numbers)
 
 

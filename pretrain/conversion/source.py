@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from pretrain.checkpoints.state import RunState
 from pretrain.errors import UserError, brief
 from pretrain.storage.text import open_bytes, printable
 from pretrain.storage.torch_files import SavedTensor, damaged
@@ -57,7 +58,7 @@ class SourceModel:
     """The two modules that an objective may train beside the model."""
     attachments: list[Path] = field(default_factory=list)
     """Files and folders that go into a transformers folder as they are."""
-    run: dict[str, Any] | None = None
+    run: RunState | None = None
     """The training state, if the source is one of our runs."""
     channels: dict[str, int] = field(default_factory=dict)
     """For a compressing run's checkpoint, a checksum of each group's mask."""

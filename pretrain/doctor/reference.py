@@ -14,7 +14,8 @@ from pretrain.doctor.results import Outcome
 from pretrain.doctor.synthetic import CLS, MASK, PAD, SEP, make_texts
 from pretrain.models.batch import Example, Targets
 from pretrain.objectives.base import Objective
-from pretrain.objectives.texts.windows import Text
+from pretrain.objectives.needs import DataNeeds
+from pretrain.objectives.texts.base import Text
 
 VOCAB_SIZE = 203  # odd, so that a GPU pads it
 MAX_LENGTH = 160  # more than one block of flash attention
@@ -46,7 +47,7 @@ class Trajectory:
 class FixedMasks(Objective):
     """Masked LM without randomness, so that the reference can build the same examples by itself."""
 
-    needs_mask_token = True
+    needs = DataNeeds(mask_token=True)
     length_change = 0
 
     def corrupt(self, text: Text, rng: np.random.Generator) -> Example:

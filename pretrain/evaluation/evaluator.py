@@ -74,7 +74,7 @@ class Evaluator:
         (term,), losses = task.terms, []
 
         def predict(batch: PackedBatch) -> list[np.ndarray]:
-            logits, (positions, labels) = task.predict(self.model, batch)[term], batch.targets[term]
+            logits, (positions, labels) = task.head.predict(self.model, batch)[term], batch.targets[term]
             assert isinstance(logits, torch.Tensor)
             losses.append(task.summed_loss(term, logits, labels).item())
             edges = positions.cpu().numpy().searchsorted(np.cumsum(batch.boundaries.lengths[:-1]))

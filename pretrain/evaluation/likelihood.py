@@ -16,7 +16,7 @@ from pretrain.data.text_samples import sample_pieces, tokenize
 from pretrain.evaluation.evaluator import Evaluator
 from pretrain.models.batch import Example, Targets
 from pretrain.objectives.examples import Examples
-from pretrain.objectives.texts.windows import wrap
+from pretrain.objectives.texts.base import wrap
 from pretrain.objectives.words import WordFinder
 from pretrain.tokenization.tokenizer import corpus_encoder
 

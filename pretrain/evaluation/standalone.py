@@ -113,7 +113,7 @@ def _score(evaluator: Evaluator, inputs: Inputs, name: str, examples: Examples, 
     if not any(output.scores.counts):
         raise UserError(f"The validation text {name}".strip() + " has nothing to predict.", "Give other text.")
     metrics = evaluator.metrics(output) | {"predictions": int(output.scores.counts[0])}
-    if sample_bytes and objective.terms[0] == "mlm" and not objective.carried:
+    if sample_bytes and objective.terms[0] == "mlm" and not objective.extra_targets:
         likelihood, texts = PseudoLikelihood(evaluator, inputs, sample_bytes), _real_text(inputs.files, name)
         metrics |= likelihood.of_text(texts) if texts else likelihood.of_examples(examples)
     return metrics

@@ -10,8 +10,8 @@ from pretrain.build.inputs import Inputs
 from pretrain.build.model import create_model
 from pretrain.build.starting_point import StartingPoint
 from pretrain.checkpoints.finding import is_checkpoint_or_run
-from pretrain.checkpoints.format import RunState
 from pretrain.checkpoints.history import CheckpointHistory
+from pretrain.checkpoints.state import RunState
 from pretrain.config.experiment import Experiment
 from pretrain.errors import UserError
 from pretrain.models.building import ModelSource
@@ -55,7 +55,7 @@ def run_state(start: StartingPoint) -> RunState | None:
 
 
 def trained_objective(start: StartingPoint) -> str:
-    if start.state and (trained := start.state.identity["optimizer"]["objective.name"]) in OBJECTIVES:
+    if start.state and (trained := start.state.recorded("objective.name")) in OBJECTIVES:
         return trained
     fields = ModelSource.find(start.model_name).fields
     head = next(iter(fields.get("architectures") or ()), "")

@@ -7,12 +7,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pretrain.config.config_file import for_objective, settings_of
 from pretrain.config.experiment import Experiment, as_list
 from pretrain.data.file_patterns import find_files, named_sets
 from pretrain.data.files import LocalFile
 from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.errors import UserError, redact, refuse_newer
-from pretrain.runs.config_file import for_objective, settings_of
 from pretrain.runs.files import FINETUNING
 from pretrain.runs.folder import significant_names
 from pretrain.storage.atomic import write_json, writing

@@ -46,7 +46,7 @@ def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float)
         transform = choose_transform(experiment, start, data.inputs, ALONE)
         build = functools.partial(_without_storage, experiment.model, data.inputs, transform)
         model = build()
-    batch, label_share = experiment.batch, data.inputs.objective.label_share
+    batch, label_share = experiment.batch, data.inputs.objective.head.label_fraction
     step_tokens = batch.tokens or (batch.sequences or 1) * data.mean_length
     length = _length(experiment, data, step_tokens)
     if length["steps"]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrain.data.files import DataFile, LocalFile, UrlFile
-from pretrain.data.readers import format_of, read_passages, suffix_of
+from pretrain.data.readers import READERS, format_of, read_passages, suffix_of
 from pretrain.data.readers.base import WORD_BREAK, Reading, ReadOptions
 from pretrain.data.store.source import is_store
 from pretrain.errors import UserError
@@ -19,7 +19,7 @@ _WHOLE_BYTES = 1 << 25
 """A file that cannot be cut is read whole up to this size."""
 _STRETCH = 8
 """Decoders read ahead. So the bytes that a character takes are measured on this many times the sample."""
-_BY_LINES = ("plain text", "JSON Lines", "CSV or TSV", "pregenerated examples")
+_BY_LINES = [READERS[name] for name in ("text", "jsonl", "csv", "pregenerated")]
 _EPOCH = re.compile(r"epoch_\d+\.json.*")
 
 
@@ -39,12 +39,12 @@ def write_sample(files: Sequence[DataFile], options: ReadOptions, folder: Path) 
         characters = max(SAMPLE_CHARACTERS // 100, SAMPLE_CHARACTERS * file.size // total)
         reading = Reading(_local(file, 2 * _STRETCH * characters, folder.parent / "fetched"), options, str(file))
         found, stem = format_of(reading), folder / f"part{number}"
-        if found.name in _BY_LINES:
+        if found in _BY_LINES:
             covered += _copy_lines(reading, characters, stem.with_suffix(suffix_of(file.parts[-1])))
         elif reading.path.stat().st_size < file.size or (found.records and file.size > _WHOLE_BYTES):
             raise UserError(f"{file} is too large to sample in its format, {found.name}.")
         elif found.passages:
-            covered += _copy_records(reading, found.name, characters, stem.with_suffix(".jsonl"))
+            covered += _copy_records(reading, characters, stem.with_suffix(".jsonl"))
         else:
             (folder / file.parts[-1]).write_bytes(reading.path.read_bytes())
             covered += file.size
@@ -83,7 +83,7 @@ def _copy_lines(reading: Reading, characters: int, target: Path) -> float:
     return consumed * len(text) / max(seen, 1)
 
 
-def _copy_records(reading: Reading, format_name: str, characters: int, target: Path) -> float:
+def _copy_records(reading: Reading, characters: int, target: Path) -> float:
     options, text, written, records = reading.options, "", 0, 0
     second = options.target_column or ("text_b" if options.needs_column == "label" else "target")
     with target.open("w", encoding="utf-8") as lines:
@@ -100,7 +100,7 @@ def _copy_records(reading: Reading, format_name: str, characters: int, target: P
             text, written, records = "", written + len(text), records + 1
             if written >= characters:
                 break
-    if format_name == "Parquet":  # it is read a column at a time, so the place in the file says little
+    if format_of(reading) is READERS["parquet"]:  # it is read a column at a time, so the place in the file says little
         rows = reading.library("pyarrow.parquet").read_metadata(reading.path).num_rows
         return reading.path.stat().st_size * records / max(rows, 1)
     seen = written

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pretrain.config.config_file import read_config
 from pretrain.errors import UserError, redact, refuse_newer
-from pretrain.runs.config_file import read_config
 
 MARKER = "run.json"
 FINETUNING = "finetune.json"

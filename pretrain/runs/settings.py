@@ -5,12 +5,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from pretrain.config.config_file import config_text, settings_of
 from pretrain.config.experiment import Experiment, as_list
 from pretrain.data.file_patterns import absolute, named_sets
 from pretrain.engine.settings import EngineSettings
 from pretrain.errors import NewerFormat, UserError, redact
 from pretrain.models.presets import PRESETS
-from pretrain.runs.config_file import config_text, settings_of
 from pretrain.runs.files import ENGINE, leaves, parse_settings
 from pretrain.runs.folder import RunFolder
 from pretrain.storage.atomic import write_json, write_text

@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from pretrain.checkpoints.format import RunState
+from pretrain.checkpoints.state import RunState
 from pretrain.data.store.prepared import TARGET_TOKENIZER
 from pretrain.engine.engine import Engine
 from pretrain.models.exporting import UNTRAINED_FILE, save_weights, write_model
@@ -25,7 +25,7 @@ def export_model(run: Run, engine: Engine, state: RunState) -> None:
             with atomic(folder.model) as draft:
                 draft.mkdir()
                 weights |= run.model.untrained
-                inputs.objective.export_extras(draft, weights, inputs.tokenizer)
+                inputs.objective.head.export_extras(draft, weights, inputs.tokenizer)
                 config, weights = run.model.transform.unwrap(inputs.config, weights)
                 write_model(draft, inputs.model_class, config, weights, inputs.tokenizer)
                 _save_generation_files(run, draft)

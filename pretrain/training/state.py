@@ -15,7 +15,7 @@ from pretrain.build.model import TrainableModel
 from pretrain.build.settings import Settings
 from pretrain.build.starting_point import StartingPoint
 from pretrain.build.timeline import Timeline
-from pretrain.checkpoints.format import RunState
+from pretrain.checkpoints.state import RunState
 from pretrain.config.durations import Progress
 from pretrain.config.experiment import Experiment
 from pretrain.distributed import Ranks

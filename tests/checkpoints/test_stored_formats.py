@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 
 import pretrain
 from pretrain import UserError
+from pretrain.config import config_file
 from pretrain.config.parsing import dump_experiment
 from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.finetuning.folder import claim
 from pretrain.main import main
-from pretrain.runs import config_file
 from pretrain.storage.cache import digest
 
 RELEASE = Path(__file__).with_name("release_492b465")
@@ -171,6 +171,12 @@ def test_an_old_config_loses_the_keys_of_other_objectives(release):
     settings = config_file.read_config(content, "config.yaml")
     assert "objective.rtd_weight" not in settings
     assert settings.keys() == config_file.settings_of(pretrain.Experiment()).keys()
+
+
+def test_an_old_config_is_migrated_when_it_is_the_experiment_file(release):
+    assert pretrain.load_experiment("compressed/config.yaml").objective.rtd_weight == 50
+    assert main(["--config", "compressed/config.yaml"]) == 0
+    assert_ends_as_in_the_release("compressed")
 
 
 def test_the_stored_keys_are_those_of_the_experiment():

@@ -10,9 +10,9 @@ import pytest
 
 import pretrain
 from pretrain import UserError
-from pretrain.build.inputs import Inputs
 from tests.support.corpora import EXAMPLE_FILES, documents_of, make_pairs, records, write_file
 from tests.support.reference import train_plainly
+from tests.support.stages import data_of
 from tests.support.workspace import PIECES
 
 PAIRS = make_pairs()
@@ -30,7 +30,7 @@ def example_file(workspace, name="a.tfrecord", pairs=PAIRS):
 
 
 def built(workspace, epoch=0, **settings):
-    examples = Inputs(workspace.experiment(data__holdout=0, **settings), "bert-tiny").read_data().train_examples
+    examples = data_of(workspace.experiment(data__holdout=0, **settings)).train_examples
     return [examples.build(index, epoch) for index in range(len(examples))]
 
 
@@ -83,7 +83,7 @@ def test_epoch_n_reads_file_n_modulo_their_number(workspace):
     settings = {"data__train": workspace.folder / "e", "data__holdout": 0, "objective__name": "bert"}
     store = pretrain.prepare(workspace.experiment(**settings)).stores
     for train in (settings["data__train"], store):
-        data, position = Inputs(workspace.experiment(**settings | {"data__train": train}), "bert-tiny").read_data(), 0
+        data, position = data_of(workspace.experiment(**settings | {"data__train": train})), 0
         for pairs in files * 2:
             seen = [data.train_examples.build(*data.order.at(position + offset)) for offset in range(len(pairs))]
             assert sorted(map(as_lists, seen)) == sorted(pairs)
@@ -123,7 +123,7 @@ def test_arrays_of_word_pieces_are_documents(workspace, objective):
     pieces = [text.split() for text in workspace.documents]
     path = write_file(workspace.folder / "mix_tokens", json.dumps([{"tokens": one} for one in pieces]))
     settings = {"data__train": path, "objective__name": objective}
-    corpus = Inputs(workspace.experiment(**settings), "bert-tiny").read_data().whole
+    corpus = data_of(workspace.experiment(**settings)).whole
     assert documents_of(corpus) == [[PIECES.index(piece) for piece in one] for one in pieces]
     assert workspace.train(**settings, steps=1).finished
 

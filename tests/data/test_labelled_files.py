@@ -72,7 +72,7 @@ def read(path, content, objective=None, **settings):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     data = DataConfig(train=str(path), cache=str(path.parent / "cache"), **settings)
     task = objective or find_task(data)
-    passages = read_passages(Reading(path, ReadOptions.of(data, "label", OBJECTIVES[task].label_kind)))
+    passages = read_passages(Reading(path, ReadOptions.of(data, "label", OBJECTIVES[task].needs.label_kind)))
     return task, [(passage.text, passage.target, passage.label) for passage in passages]
 
 

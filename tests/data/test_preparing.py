@@ -14,7 +14,6 @@ from filelock import FileLock
 
 import pretrain
 from pretrain import UserError
-from pretrain.build.inputs import Inputs
 from pretrain.data.readers import base, plain_text
 from pretrain.data.store import sharding, tokenizing
 from pretrain.data.store.shard import Shard
@@ -24,6 +23,7 @@ from pretrain.main import main
 from pretrain.storage import cache
 from tests.support.corpora import EXAMPLE_FILES, TEXT_FILES, documents_of, make_pairs, write_file
 from tests.support.processes import Job
+from tests.support.stages import inputs_of
 from tests.support.workspace import PIECES, make_documents, write_jsonl
 
 
@@ -41,7 +41,7 @@ def encoded(monkeypatch):
 
 
 def inputs(workspace, **settings):
-    return Inputs(workspace.experiment(**settings), "bert-tiny")
+    return inputs_of(workspace.experiment(**settings))
 
 
 @pytest.mark.parametrize("one_line", [False, True])

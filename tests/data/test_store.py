@@ -7,7 +7,6 @@ import transformers
 
 import pretrain
 from pretrain import UserError
-from pretrain.build.inputs import Inputs
 from pretrain.data.store import sharding, tokenizing
 from pretrain.data.store.corpus import Corpus
 from pretrain.data.store.shard import TOKENS, Shard, ShardWriter
@@ -16,11 +15,12 @@ from pretrain.data.stream.validation_split import hold_out
 from pretrain.tokenization.tokenizer import load_tokenizer
 from tests.support.corpora import documents_of, numbered_corpus
 from tests.support.processes import Job
+from tests.support.stages import data_of, inputs_of
 from tests.support.workspace import PIECES, SPECIAL, write_jsonl
 
 
 def stored(workspace, **settings):
-    return Inputs(workspace.experiment(**settings), "bert-tiny").read_data().whole
+    return data_of(workspace.experiment(**settings)).whole
 
 
 @pytest.mark.parametrize("objective", ["mlm", "bert"])
@@ -89,7 +89,7 @@ def test_a_trained_vocabulary_is_the_same_every_time_and_covers_the_text(workspa
     corpus = write_jsonl(workspace.folder / "a.jsonl", [*workspace.documents, "Žluťoučký kůň, 中文"])
     settings = {"tokenizer__name": None, "tokenizer__vocab_size": 100, "data__train": corpus}
     trained = [
-        Inputs(workspace.experiment(**settings, data__cache=workspace.folder / f"cache{n}"), "bert-tiny").tokenizer
+        inputs_of(workspace.experiment(**settings, data__cache=workspace.folder / f"cache{n}")).tokenizer
         for n in range(4)
     ]
     assert all(tokenizer.get_vocab() == trained[0].get_vocab() for tokenizer in trained)

@@ -9,11 +9,11 @@ import transformers
 
 import pretrain
 from pretrain import UserError
-from pretrain.build.inputs import Inputs
 from pretrain.data.store.shard import TARGET
 from pretrain.main import main
 from pretrain.tokenization.tokenizer import Vocabulary, corpus_encoder, load_tokenizer
 from tests.support.corpora import documents_of, write_file
+from tests.support.stages import data_of
 from tests.support.workspace import PIECES, SPECIAL, StopAfter, write_jsonl
 
 PROSE = [" ".join(text.split()) for text in list(pydoc_data.topics.topics.values())[:12]]
@@ -22,7 +22,7 @@ KINDS = ["wordpiece", "bpe", "unigram", "char", "space"]
 
 def stored(workspace, texts, **settings):
     corpus = write_jsonl(workspace.folder / "texts.jsonl", texts)
-    return documents_of(Inputs(workspace.experiment(data__train=corpus, **settings), "bert-tiny").read_data().whole)
+    return documents_of(data_of(workspace.experiment(data__train=corpus, **settings)).whole)
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe"])
@@ -99,7 +99,7 @@ def test_a_run_with_a_trained_tokenizer_resumes_and_exports_it(workspace, kind):
     assert workspace.train(**settings).finished
     exported = transformers.AutoTokenizer.from_pretrained(workspace.folder / "run/model")
     expected = exported(workspace.documents, add_special_tokens=False)["input_ids"]
-    assert documents_of(Inputs(workspace.experiment(**settings), "bert-tiny").read_data().whole) == expected
+    assert documents_of(data_of(workspace.experiment(**settings)).whole) == expected
 
 
 @pytest.mark.slow
@@ -131,7 +131,7 @@ def test_a_translation_is_stored_beside_its_text_with_its_own_tokenizer(workspac
     target = write_file(workspace.folder / "de.txt", "\n".join([*SPECIAL, "eins", "zwei", "drei"]))
     settings = {"data__text_column": "en", "data__target_column": "de", "tokenizer__target": target}
     experiment = workspace.experiment(data__train=write_file(workspace.folder / "a.tsv", rows), **settings)
-    (shard,) = Inputs(experiment, "bert-tiny").read_data().whole.shards
+    (shard,) = data_of(experiment).whole.shards
     assert [[PIECES[token] for token in shard.record(n)] for n in range(shard.records)] == [["ban", "bat"], ["den"]]
     assert [shard.record(n, TARGET).tolist() for n in range(shard.records)] == [[6, 5], [5]]
 
@@ -140,6 +140,6 @@ def test_a_high_fraction_of_unknown_tokens_is_reported_every_time(workspace, cap
     foreign = write_jsonl(workspace.folder / "a.jsonl", ["ban xyz bat qqq"])
     with caplog.at_level(logging.WARNING):
         for train in (workspace.corpus, foreign, foreign):
-            Inputs(workspace.experiment(data__train=train), "bert-tiny").read_data()
+            data_of(workspace.experiment(data__train=train))
     assert [message[:20] for message in caplog.messages] == ["50% of the tokens of"] * 2
     assert pretrain.prepare(workspace.experiment(data__train=foreign)).unknown_share == 0.5

@@ -6,9 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from pretrain.build.setup import Setup
 
-from pretrain import distributed
 from pretrain.build.packing import pack_with_kernel
 from pretrain.config.experiment import ObjectiveConfig
 from pretrain.distributed import Ranks
@@ -22,7 +20,7 @@ from pretrain.models.exporting import EXTRA
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.builtin.mlm import MaskedLM
 from pretrain.objectives.scoring import ModelWithLoss
-from pretrain.runs.folder import RunFolder
+from tests.support import stages
 from tests.support.objectives import settings_for
 from tests.support.scarcity import always_measure
 from tests.support.scorers import VOCABULARY
@@ -34,11 +32,11 @@ def saved_for_backward(preset, name, rows, length):
     config = ModelSource.find(preset).config({"vocab_size": 30522}, VOCABULARY)
     objective = OBJECTIVES[name](ObjectiveConfig(), VOCABULARY, length)
     with torch.device("meta"):
-        stock = build_model(objective.model_class(config), config, 0)
-        setattr(stock, EXTRA, torch.nn.ModuleDict(objective.extra_modules(stock, None)))
+        stock = build_model(objective.head_class.model_class(config), config, 0)
+        setattr(stock, EXTRA, torch.nn.ModuleDict(objective.head.extra_modules(stock, None)))
     scorer = ModelWithLoss(pack_with_kernel(stock.bfloat16(), objective, "flash", torch.device("cuda")), objective)
     masked, every = (Targets(np.arange(count), np.arange(count)) for count in (round(0.15 * length), length))
-    example = Example(np.arange(length), {"mlm": masked, "draws": masked, "rtd": every})
+    example = Example(np.arange(length), {"mlm": masked, "noise": masked, "rtd": every})
     storages = set()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: storages.add(t.untyped_storage()) or t, lambda t: t):
         scorer(PackedBatch.of([example] * rows, objective.terms).to(torch.device("meta")), False)
@@ -69,7 +67,7 @@ def set_up(workspace, objective, preset=None, **more):
     settings["model__overrides"] = {k: v for k, v in settings["model__overrides"].items() if k not in NO_DROPOUT}
     settings["model__overrides"] |= more.pop("overrides", {})
     experiment = workspace.experiment(**settings | more)
-    setup = Setup(experiment, distributed.join("cpu"), RunFolder(workspace.folder / "unused"))
+    setup = stages.set_up(experiment)
     return setup, ModelWithLoss(setup.model, setup.inputs.objective)
 
 

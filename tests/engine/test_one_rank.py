@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pretrain import RunFailed, distributed
-from pretrain.build.inputs import Inputs
+from pretrain.build.data import load_data
 from pretrain.engine.engine import Engine
 from pretrain.engine.settings import EngineSettings
 from pretrain.models.batch import PackedBatch
@@ -13,6 +13,7 @@ from pretrain.models.packed import PackedModel
 from pretrain.objectives.scoring import ModelWithLoss
 from tests.support.faults import spoiled
 from tests.support.reference import train_plainly
+from tests.support.stages import inputs_of
 from tests.support.workspace import NO_DROPOUT, SHAPE, StopAfter, engine_json
 
 SGD = {"optimizer__name": "sgd", "optimizer__lr": 0.1, "schedule__warmup": 0}
@@ -41,9 +42,9 @@ def update_from(workspace, deepspeed, copies):
     experiment = workspace.experiment(**SGD, deepspeed=deepspeed, optimizer__weight_decay=0, model__overrides=overrides)
     ranks = distributed.join("cpu")
     settings = EngineSettings.resolve(experiment, ranks)
-    inputs = Inputs(experiment, "bert-tiny")
+    inputs = inputs_of(experiment)
     model = PackedModel(build_model(inputs.model_class, inputs.config, 0), inputs.vocabulary, "sdpa")
-    batch = PackedBatch.of([inputs.read_data().train_examples.build(0, 0)], ["mlm"])
+    batch = PackedBatch.of([load_data(experiment, inputs).train_examples.build(0, 0)], ["mlm"])
     with closing(Engine(ModelWithLoss(model, inputs.objective), settings, experiment.optimizer, ranks)) as engine:
         before = engine.state.gather_weights()
         engine.step([batch] * copies, [copies * len(batch.targets["mlm"].labels)], 1.0, False)

@@ -66,7 +66,7 @@ def test_the_device_cache_is_emptied_once_the_tensors_are_free(workspace, monkey
     left = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: left.append(tensor_bytes()))
     as_on_a_gpu = lambda _: release.empty_device_cache(torch.device("cuda"))  # noqa: E731
-    monkeypatch.setattr("pretrain.training.assembly.empty_device_cache", as_on_a_gpu)
+    monkeypatch.setattr("pretrain.build.engine.empty_device_cache", as_on_a_gpu)
     before = tensor_bytes()
     workspace.train(**WIDE)
     assert left[-1] - before < ONE_MATRIX

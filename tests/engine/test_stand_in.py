@@ -6,14 +6,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from pretrain import distributed
-from pretrain.build.setup import Setup
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.models.batch import PackedBatch
 from pretrain.models.optimized.linear import PaddedLinear
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.builtin.mlm import MaskedLM
-from pretrain.runs.folder import RunFolder
+from tests.support import stages
 from tests.support.objectives import settings_for
 from tests.support.stand_in import MixedDevices, StandIn, engine_on_stand_in
 from tests.support.workspace import NO_DROPOUT, PIECES, engine_json
@@ -37,7 +35,7 @@ def run_on_stand_in(workspace, objective="mlm", preset=None, kernel="flash", pre
     settings = settings_for(workspace, objective, preset) | {"deepspeed": engine_json(0, precision)} | more
     if kernel != "efficient":  # which takes no dropout
         settings["model__overrides"] = {k: v for k, v in settings["model__overrides"].items() if k not in NO_DROPOUT}
-    setup = Setup(workspace.experiment(**settings), distributed.join("cpu"), RunFolder(workspace.folder / "unused"))
+    setup = stages.set_up(workspace.experiment(**settings))
     task, autocast = setup.inputs.objective, setup.settings.dtype if setup.settings.autocast else None
     examples = [setup.data.train_examples.build(*setup.data.order.at(position)) for position in range(3)]
     batches = [PackedBatch.of(examples, task.terms), PackedBatch.of([task.filler()], task.terms)]

@@ -9,13 +9,11 @@ import torch
 import transformers
 from torch.nn import functional
 
-from pretrain import distributed
-from pretrain.build.setup import Setup
 from pretrain.engine.engine import Engine
 from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.objectives.scoring import ModelWithLoss
-from pretrain.runs.folder import RunFolder
 from tests.objectives.custom import BAG, Contrastive, in_batch_loss
+from tests.support import stages
 from tests.support.processes import train_on_two_ranks
 from tests.support.workspace import SHAPE, engine_json
 
@@ -31,7 +29,7 @@ def settings(objective, stage=0, micro_batches=3):
 
 
 def set_up(workspace, **more):
-    return Setup(workspace.experiment(**more), distributed.join("cpu"), RunFolder(workspace.folder / "unused"))
+    return stages.set_up(workspace.experiment(**more))
 
 
 def step_examples(setup, step):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import transformers
 
-from pretrain.build.inputs import Inputs
+from pretrain.build.data import load_data
 from pretrain.config.experiment import ObjectiveConfig
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.examples import CorruptedTexts
@@ -17,6 +17,7 @@ from pretrain.objectives.words import WordFinder
 from pretrain.storage.cache import Cache
 from pretrain.tokenization.tokenizer import Vocabulary, wordpiece
 from tests.support.corpora import documents_of, numbered_corpus, vocabulary_of
+from tests.support.stages import inputs_of
 from tests.support.workspace import SPECIAL
 
 CLS, SEP, MASK = 2, 3, 4
@@ -89,8 +90,9 @@ def test_chinese_is_masked_by_segmented_or_given_words(workspace, how, objective
     workspace.corpus.write_text(json.dumps({"text": "".join(words), "words": words}))
     workspace.vocabulary.write_text("\n".join([*SPECIAL, *"".join(words)]))
     settings = {"objective__masking": "word", "objective__mask_rate": 0.25, "objective__short_seq_prob": 0}
-    inputs = Inputs(workspace.experiment(**how, **settings, objective__name=objective), "bert-tiny")
-    examples, seen = inputs.read_data().train_examples, set()
+    experiment = workspace.experiment(**how, **settings, objective__name=objective)
+    inputs = inputs_of(experiment)
+    examples, seen = load_data(experiment, inputs).train_examples, set()
     for epoch in range(40):
         hidden = set(inputs.tokenizer.convert_ids_to_tokens(examples.build(0, epoch).targets["mlm"].labels))
         assert all(set(word) <= hidden or hidden.isdisjoint(word) for word in words)

@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from pretrain import distributed
-from pretrain.build.setup import Setup
 from pretrain.config.objective_settings import unused_keys
 from pretrain.models.batch import PackedBatch
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.scoring import ModelWithLoss
-from pretrain.runs.folder import RunFolder
+from tests.support import stages
 from tests.support.objectives import settings_for, stock_loss
 from tests.support.processes import train_on_two_ranks
 from tests.support.workspace import engine_json
@@ -42,7 +40,7 @@ def set_up(workspace, objective, preset, **more):
     settings["model__overrides"] |= {"seq_classif_dropout": 0.0} if preset == "distilbert-tiny" else {}
     if (objective, preset) == ("regression", "modernbert-tiny"):  # `cls` covers the preset's pooling, by the mean
         settings["model__overrides"] |= {"classifier_pooling": "cls"}
-    setup = Setup(workspace.experiment(**settings), distributed.join("cpu"), RunFolder(workspace.folder / "unused"))
+    setup = stages.set_up(workspace.experiment(**settings))
     with torch.no_grad():  # far from uniform attention, so that a wrong mask or position shows
         for parameter in setup.model.parameters():
             parameter += 0.1 * torch.randn(parameter.shape) * parameter.requires_grad

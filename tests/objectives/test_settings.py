@@ -8,13 +8,14 @@ import pytest
 
 import pretrain
 from pretrain import UserError
-from pretrain.build.inputs import Inputs
+from pretrain.build.data import load_data
 from pretrain.config.objective_settings import BUILTIN, ObjectiveConfig, unused_keys
 from pretrain.config.parsing import dump_experiment
 from pretrain.config.validation import validate
 from pretrain.main import main
 from pretrain.objectives import OBJECTIVES, checked_objective
 from tests.support.objectives import settings_for
+from tests.support.stages import inputs_of
 from tests.support.workspace import ROOT
 
 
@@ -57,12 +58,13 @@ def test_a_refused_key_would_not_have_changed_the_examples(module_workspace, nam
     changed = {"masks": "static", "masking": "word", "mask_rate": 0.5, "max_predictions": 1, "span_prob": 0.9}
     changed |= {"longest_span": 1, "mask_share": 0, "random_share": 0.2, "short_seq_prob": 0.9, "gap_sentences": "lead"}
     settings = settings_for(module_workspace, name)
-    inputs = Inputs(module_workspace.experiment(**settings), settings["model__name"])
-    objective, examples = inputs.objective, inputs.read_data().train_examples
+    experiment = module_workspace.experiment(**settings)
+    inputs = inputs_of(experiment, settings["model__name"])
+    objective, examples = inputs.objective, load_data(experiment, inputs).train_examples
     expected = [repr(examples.build(index, 1)) for index in range(len(examples))]
     config = dataclasses.replace(objective.config, **{key: changed[key] for key in changed.keys() & unused_keys(name)})
     objective.config, objective.masker = config, type(objective)(config, inputs.vocabulary, 24).masker
-    examples = inputs.read_data().train_examples
+    examples = load_data(experiment, inputs).train_examples
     assert [repr(examples.build(index, 1)) for index in range(len(examples))] == expected
 
 

@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 
 import pretrain
 from pretrain import UserError
-from pretrain.build.inputs import Inputs
+from pretrain.build.data import load_data
 from pretrain.objectives import OBJECTIVES
 from tests.support.objectives import settings_for, small, stock_loss
+from tests.support.stages import data_of, inputs_of
 from tests.support.workspace import PIECES, ROOT, WORDS, StopAfter, write_jsonl
 
 AUTO = {
@@ -37,8 +38,8 @@ def load(auto, folder):
 def loss_of_export(experiment, folder):
     """The validation loss, from nothing but the exported files and stock transformers."""
     name = experiment.objective.name
-    inputs = Inputs(experiment, experiment.model.name or OBJECTIVES[name].default_model)
-    validation, model = inputs.read_data().eval_examples, load(AUTO[name], folder)
+    inputs = inputs_of(experiment, experiment.model.name or OBJECTIVES[name].default_model)
+    validation, model = load_data(experiment, inputs).eval_examples, load(AUTO[name], folder)
     assert transformers.AutoTokenizer.from_pretrained(folder).get_vocab() == inputs.tokenizer.get_vocab()
     if name == "electra":
         model.extra = {"generator": load(transformers.AutoModelForMaskedLM, folder / "generator")}
@@ -86,8 +87,9 @@ def test_uer_files_give_their_counts_and_train(workspace, shared, name):
         prepared = pretrain.prepare(workspace.experiment(**settings))
         counts = prepared.records + prepared.dropped, prepared.tokens, prepared.predictions
         assert counts == (answer["records"], answer["real_tokens"], answer["predictions"])
-        inputs = Inputs(workspace.experiment(**settings), settings["model__name"])
-        examples = inputs.read_data().train_examples
+        experiment = workspace.experiment(**settings)
+        inputs = inputs_of(experiment, settings["model__name"])
+        examples = load_data(experiment, inputs).train_examples
         built = [examples.build(index, 0).targets for index in range(len(examples))]
         sums = {term: sum(int(t[term].labels.sum()) for t in built if term in t) for term in inputs.objective.terms}
         assert sum(sums.pop(term, 0) for term in ("nsp", "sop", "cls")) == answer.get("sum_labels", 0)
@@ -111,7 +113,7 @@ def test_uer_files_give_their_counts_and_train(workspace, shared, name):
 def test_labels_and_second_texts_are_found(workspace, objective, name, content, second):
     (workspace.folder / name).write_text(content)
     experiment = workspace.experiment(objective__name=objective, data__train=workspace.folder / name, data__holdout=0)
-    example = Inputs(experiment, "bert-tiny").read_data().train_examples.build(0, 0)
+    example = data_of(experiment).train_examples.build(0, 0)
     assert " ".join(PIECES[token] for token in example.input_ids) == "[CLS] ban bat [SEP]" + " kit [SEP]" * second
     assert objective != "cls" or example.targets["cls"].labels == [1]
 

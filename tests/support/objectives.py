@@ -83,7 +83,7 @@ def stock_loss(objective, model, examples):
     if name == "cls":
         return model(**inputs, labels=per_row("cls")).loss
     if name == "regression":
-        return model(**inputs, labels=per_row("regression").view(torch.float64).float()).loss
+        return model(**inputs, labels=per_row("regression").float()).loss
     if name == "tagging":
         return model(**inputs, labels=_labels(examples, "tags", ids)).loss
     labels = _labels(examples, "mlm", ids)
@@ -94,7 +94,7 @@ def stock_loss(objective, model, examples):
     if name == "electra":
         generated = model.extra["generator"](**inputs, labels=labels)
         logits = generated.logits[labels >= 0].detach().masked_fill(torch.tensor(objective.vocabulary.is_special), -1e9)
-        shares = torch.cat([torch.tensor(e.targets["draws"].labels) for e in examples]) / 2**24
+        shares = torch.cat([torch.tensor(e.targets["noise"].labels) for e in examples]) / 2**24
         filled = ids.masked_scatter(labels >= 0, (logits.softmax(-1).cumsum(-1) <= shares[:, None]).sum(-1))
         is_replaced = (labels >= 0) & (filled != labels)
         return (

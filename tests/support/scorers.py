@@ -37,7 +37,7 @@ def make_examples(lengths=(40, 17, 17, 9, 3), pairs=False):
 
 def make_scorer(family, objective="mlm", kernel="sdpa", **fields):
     config = ModelSource(family, {"model_type": family} | FIELDS | FAMILIES[family] | fields).config({}, VOCABULARY)
-    stock = build_model(OBJECTIVES[objective].model_class(config), config, seed=0)
+    stock = build_model(OBJECTIVES[objective].head_class.model_class(config), config, seed=0)
     untouched = copy.deepcopy(stock)
     scorer = ModelWithLoss(
         PackedModel(stock, VOCABULARY, kernel), OBJECTIVES[objective](ObjectiveConfig(), VOCABULARY, 64)

@@ -120,7 +120,7 @@ def engine_on_stand_in(setup, kernel, resources):
     for module in setup.model.modules():
         if isinstance(module, torch.nn.Linear) and type(module).__name__ == "BiasFusedLinear":
             module.__class__ = torch.nn.Linear
-    for packed in (setup.model, *vars(scorer.objective).values()):
+    for packed in (setup.model, *vars(scorer.objective.head).values()):
         if isinstance(packed, PackedModel):
             packed.kernel = kernel
             replace_linears(packed.stock, torch.device("cuda"))

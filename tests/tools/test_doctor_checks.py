@@ -18,7 +18,6 @@ from pretrain.engine.state import ShardedState
 from pretrain.models import packed
 from pretrain.models.attention import kernels
 from pretrain.models.batch import Boundaries
-from pretrain.training.loop import Loop
 
 
 @pytest.fixture
@@ -113,7 +112,7 @@ def test_a_resume_that_loses_the_moments(check, monkeypatch):
 
 
 def test_a_resume_that_starts_over(check, monkeypatch):
-    monkeypatch.setattr(Loop, "restore", lambda *_: None)
+    monkeypatch.setattr("pretrain.training.resuming.load_checkpoint", lambda *_: None)
     assert "loss" in beyond_tolerance(check("resume"))
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from pretrain.checkpoints.format import MANIFEST, Checkpoint
 from pretrain.checkpoints.history import CheckpointHistory
+from pretrain.checkpoints.run_marker import RunMarker
+from pretrain.checkpoints.state import RunState
 from pretrain.compress.merging import GATE, Saved, merge_checkpoint
 from pretrain.conversion.formats import huggingface
 from pretrain.conversion.model_config import Overrides, make_config
@@ -16,7 +18,6 @@ from pretrain.engine.state import WEIGHT
 from pretrain.errors import UserError
 from pretrain.models.exporting import UNTRAINED_FILE, take_extra
 from pretrain.objectives import OBJECTIVES
-from pretrain.storage.text import read_json
 
 _RUN_MARKER = "run.json"
 _EMBEDDINGS = "electra.embeddings.word_embeddings.weight"
@@ -37,18 +38,18 @@ def find(path: Path) -> Path | None:
     return path if is_ours(path) else None
 
 
-def _marker(run: Path) -> dict[str, Any]:
+def _marker(run: Path) -> RunMarker | None:
     try:
-        marker = read_json(run / _RUN_MARKER) if (run / _RUN_MARKER).is_file() else {}
-    except UserError:  # other programs use the name too
-        return {}
-    return marker if marker.get("program") == "pretrain" else {}
+        return RunMarker.parse((run / _RUN_MARKER).read_bytes(), run)
+    except OSError:
+        return None
 
 
-def final_state(model_folder: Path) -> dict[str, Any] | None:
+def final_state(model_folder: Path) -> RunState | None:
     """The run's last state, if the folder is the `model/` of a finished run."""
     folder = model_folder.resolve()
-    return _marker(folder.parent).get("finished") if folder.name == "model" and folder.is_dir() else None
+    marker = _marker(folder.parent) if folder.name == "model" and folder.is_dir() else None
+    return marker.finished if marker else None
 
 
 def read(folder: Path, _tokenizer: Any = None) -> SourceModel:
@@ -63,9 +64,9 @@ def read(folder: Path, _tokenizer: Any = None) -> SourceModel:
 
 
 def read_checkpoint(checkpoint: Checkpoint) -> SourceModel:
-    folder, identity = checkpoint.path, checkpoint.state.identity
+    folder, state = checkpoint.path, checkpoint.state
     source = SourceModel(folder, files=sorted(folder.iterdir()), has_own_config=True, is_exact=True)
-    source.run = checkpoint.state.to_json()
+    source.run = state
     for key, shape in checkpoint.shapes.items():
         kind, _, name = key.partition("/")
         if kind == WEIGHT:
@@ -76,11 +77,13 @@ def read_checkpoint(checkpoint: Checkpoint) -> SourceModel:
         source.tensors |= from_safetensors(folder / UNTRAINED_FILE)
     add_sidecars(source, folder)
     # A user's objective is never imported, as its name comes from the file: the tensors decide the class.
-    objective = OBJECTIVES.get(identity["optimizer"]["objective.name"])
-    source.fields["architectures"] = objective and [objective.model_class(make_config(source, Overrides())).__name__]
+    objective = OBJECTIVES.get(state.recorded("objective.name"))
+    source.fields["architectures"] = objective and [
+        objective.head_class.model_class(make_config(source, Overrides())).__name__
+    ]
     if checkpoint.state.is_compressing:
         _merge_compactors(source, checkpoint)
-    _split_off_extras(source, identity)
+    _split_off_extras(source, state)
     source.attachments = huggingface.attachments_in(folder)
     return source
 
@@ -95,12 +98,12 @@ def _merge_compactors(source: SourceModel, checkpoint: Checkpoint) -> None:
     source.tensors = {name: LazyTensor(f"{WEIGHT}/{name}", tuple(t.shape), t.contiguous) for name, t in weights.items()}
 
 
-def _split_off_extras(source: SourceModel, identity: dict[str, Any]) -> None:
+def _split_off_extras(source: SourceModel, state: RunState) -> None:
     """Take out whatever was trained beside the stock model. Any other extra tensor is refused later."""
     source.classifier = take_extra(source.tensors, "classifier")
     if generator := take_extra(source.tensors, "generator"):
         embeddings = source.tensors[_EMBEDDINGS]
-        if identity.get("heads", {}).get("objective.disentangled"):
+        if state.recorded("objective.disentangled"):
             source.tensors[_EMBEDDINGS] = embeddings.map(lambda difference: difference + generator[_EMBEDDINGS].read())
         generator.setdefault(_EMBEDDINGS, embeddings)
         source.generator = SourceModel(source.path, generator, has_own_config=True, is_exact=True)

@@ -20,7 +20,7 @@ from pretrain.models.substitution import substituted
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.base import Objective
 from pretrain.objectives.scoring import ModelWithLoss
-from pretrain.objectives.texts.windows import Text
+from pretrain.objectives.texts.base import Text
 
 MOST_TOKENS = {"cpu": 4096, "cuda": 131_072}
 """Larger micro-batches are no faster."""
@@ -56,7 +56,7 @@ def measure_activations(scorer: ModelWithLoss, settings: EngineSettings, kind: s
     if not scorer.model.is_packed and mean_length < _NEARLY_FULL * objective.max_length:
         # DeBERTa keeps its position keys once for each row, so short rows cost more a token.
         shorter = copy.copy(objective)
-        shorter.max_length = max(objective.shortest, round(mean_length))
+        shorter.max_length = max(objective.needs.min_length, round(mean_length))
         examples.append(shorter.largest_example())
     try:
         fewest, least = peak(longest, 1)

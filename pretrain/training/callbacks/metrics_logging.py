@@ -41,7 +41,7 @@ class MetricsLogging(EveryRankCallback):
         throughput, status = self._show_progress(step)
         if not step.is_logged:
             return
-        has_accuracy = self._run.inputs.objective.label_kind != "number"
+        has_accuracy = self._run.inputs.objective.needs.label_kind != "number"
         metrics = {
             "step": progress.steps,
             **(result.scores.metrics() if has_accuracy else {"loss": result.scores.loss}),

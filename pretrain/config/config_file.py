@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from pretrain.checkpoints.objective_settings import unused_keys
 from pretrain.config.experiment import Experiment
+from pretrain.config.objective_settings import unused_keys
 from pretrain.errors import UserError, brief, refuse_newer
 
 FORMAT = 2
