@@ -52,10 +52,10 @@ def refuse_newer(name: object, found: int, known: int) -> None:
         raise NewerFormat(f"{name} has format {found}, from a newer pretrain.", "Upgrade pretrain.")
 
 
-def suggest(typed: str, known: Iterable[str]) -> str:
+def suggest(typed: str, known: Iterable[str], otherwise: str | None = None) -> str:
     names = sorted(known)
     close = difflib.get_close_matches(typed, names, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."
+    return f"Did you mean {close[0]}?" if close else otherwise or f"Choose from: {', '.join(names)}."
 
 
 def look_up(table: Mapping[str, Row], name: str, key: str) -> Row:

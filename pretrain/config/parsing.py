@@ -143,8 +143,8 @@ def _keys(section: Any) -> dict[str, Any]:
 def _suggest_key(typed: str) -> str:
     keys = _keys(Experiment)
     misplaced = [key for key in keys if key.rpartition(".")[2] == typed.rpartition(".")[2]]
-    advice = f"Did you mean {' or '.join(misplaced)}?" if misplaced else suggest(typed, keys)
-    return advice if advice.startswith("Did") else "`pretrain train --help` lists the settings."
+    otherwise = "`pretrain train --help` lists the settings."
+    return f"Did you mean {' or '.join(misplaced)}?" if misplaced else suggest(typed, keys, otherwise)
 
 
 def _remedy_for_flags(parser: ArgumentParser, arguments: Sequence[str]) -> str:
