@@ -1,4 +1,4 @@
-"""A stock model, made ready for an objective on a device."""
+"""Preparing a stock model for an objective on a device."""
 
 import torch
 import transformers
@@ -9,19 +9,25 @@ from pretrain.objectives.base import Objective
 
 
 def pack(
-    stock: transformers.PreTrainedModel, objective: Objective, attention: str, device: torch.device, dtype: torch.dtype
+    stock: transformers.PreTrainedModel,
+    objective: Objective,
+    attention: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    optimized: bool = True,
 ) -> PackedModel:
-    config = stock.config
-    kernel = choose_kernel(attention, device, dtype, head_size=config.hidden_size // config.num_attention_heads)
-    return pack_with_kernel(stock, objective, kernel, device)
+    """`attention` and `optimized` are the experiment's `model.attention` and `model.optimized`."""
+    head_size = stock.config.hidden_size // stock.config.num_attention_heads
+    kernel = choose_kernel(attention, device, dtype, head_size, optimized)
+    return pack_with_kernel(stock, objective, kernel, device, optimized)
 
 
 def pack_with_kernel(
-    stock: transformers.PreTrainedModel, objective: Objective, kernel: str, device: torch.device
+    stock: transformers.PreTrainedModel, objective: Objective, kernel: str, device: torch.device, optimized: bool = True
 ) -> PackedModel:
-    """It does not touch the device, so a plan may name one that is not there."""
+    """This does not touch the device, so a plan may name one that is not there."""
     if kernel == "efficient" and any("att" in k and "drop" in k and v for k, v in stock.config.to_dict().items()):
-        kernel = "sdpa"  # which it would hand every training call to
-    model = PackedModel(stock, objective.vocabulary, kernel, device)
+        kernel = "sdpa"  # with attention dropout, `efficient` would pass every training call on to it
+    model = PackedModel(stock, objective.vocabulary, kernel, device, optimized)
     objective.bind(model)
     return model

@@ -1,4 +1,4 @@
-"""Changes to a model's first weights: scaled for depth, or grown for new words and longer rows."""
+"""Changes to a model's initial weights: scaled for depth, or extended to new words and longer sequences."""
 
 import math
 import re
@@ -31,7 +31,7 @@ def deep_init(model: transformers.PreTrainedModel) -> None:
 
 @torch.no_grad()
 def copy_into(parameter: torch.Tensor, name: str, stored: torch.Tensor, reserved_positions: int) -> bool:
-    """False if it does not fit. A longer position table repeats the stored one, which keeps neighbours near."""
+    """Returns False if it does not fit. A longer position table repeats the stored one, so neighbours stay similar."""
     if parameter.shape == stored.shape:
         parameter.copy_(stored)
     elif name.endswith(_POSITION_TABLES) and parameter.shape[1:] == stored.shape[1:] and len(parameter) > len(stored):
@@ -45,7 +45,7 @@ def copy_into(parameter: torch.Tensor, name: str, stored: torch.Tensor, reserved
 
 @torch.no_grad()
 def add_words(model: transformers.PreTrainedModel, former_pieces: Mapping[int, list[int]]) -> None:
-    """Each new word starts from the mean of the pieces that spelt it, as an input and as an output."""
+    """Each new word starts from the mean of its former subwords, in the input and output embeddings."""
     output = model.get_output_embeddings()
     embeddings = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding) and "pos" not in n]
     tables = [m.weight for _, m in embeddings if m.num_embeddings == model.config.vocab_size]

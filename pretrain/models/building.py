@@ -21,6 +21,7 @@ _WHAT_NAMES_A_MODEL = (
     "Give a preset, a config file, a folder, or a hub id with its owner (google-bert/bert-base-cased)."
 )
 
+FIX_CONFIG = "Fix the config or model.overrides."
 _TIED = "tie_word_embeddings"
 _POSITIONS = "max_position_embeddings"
 
@@ -61,11 +62,11 @@ class ModelSource:
         return cls(name, fields, is_trained=True)
 
     def config(self, overrides: Mapping[str, Any], vocabulary: Vocabulary | None) -> transformers.PreTrainedConfig:
-        """Without a vocabulary, the config serves to check settings before a tokenizer has been learnt."""
+        """Without a vocabulary, the config serves to check settings before a tokenizer has been trained."""
         fields = {**self.fields, **(self._sized_for(vocabulary) if vocabulary and not self.is_trained else {})}
-        plain = self._make_config(fields)
-        overrides = _with_dropout_off(overrides, plain)
-        config = self._make_config(fields | {k: v for k, v in overrides.items() if self._is_field(k, v, fields, plain)})
+        base = self._make_config(fields)
+        overrides = _with_dropout_off(overrides, base)
+        config = self._make_config(fields | {k: v for k, v in overrides.items() if self._is_field(k, v, fields, base)})
         if not vocabulary and not self.is_trained and (getattr(config, "pad_token_id", 0) or 0) >= config.vocab_size:
             config.pad_token_id = 0  # the family's default, which the tokenizer's will replace
         if vocabulary and vocabulary.size > config.vocab_size:
@@ -84,12 +85,12 @@ class ModelSource:
             **dict.fromkeys(["bos_token_id", "cls_token_id"], vocabulary.cls_id),
             **dict.fromkeys(["eos_token_id", "sep_token_id"], vocabulary.sep_id),
         }
-        plain = self._make_config(self.fields)
-        if plain.is_encoder_decoder:
+        base = self._make_config(self.fields)
+        if base.is_encoder_decoder:
             fields["decoder_start_token_id"] = vocabulary.cls_id
-            own = {"forced_eos_token_id": vocabulary.sep_id, "decoder_vocab_size": size}
-            fields |= {name: value for name, value in own.items() if hasattr(plain, name)}
-        if self.name in PRESETS and "roberta" in plain.model_type:  # whose positions start after the padding id
+            extra = {"forced_eos_token_id": vocabulary.sep_id, "decoder_vocab_size": size}
+            fields |= {name: value for name, value in extra.items() if hasattr(base, name)}
+        if self.name in PRESETS and "roberta" in base.model_type:  # whose positions start after the padding id
             fields["max_position_embeddings"] = 512 + max(2, vocabulary.pad_id + 1)
         return fields
 
@@ -102,26 +103,26 @@ class ModelSource:
         try:
             return transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(kept))
         except Exception as error:  # configs validate with errors of several libraries
-            raise UserError(f"{self.name}: {brief(error)}", "Mend the config or model.overrides.") from error
+            raise UserError(f"{self.name}: {brief(error)}", FIX_CONFIG) from error
 
-    def _is_field(self, key: str, value: Any, fields: Mapping[str, Any], plain: transformers.PreTrainedConfig) -> bool:
-        if key in fields or hasattr(plain, key):
+    def _is_field(self, key: str, value: Any, fields: Mapping[str, Any], base: transformers.PreTrainedConfig) -> bool:
+        if key in fields or hasattr(base, key):
             return True
         changed = self._make_config({**fields, key: value}).to_dict()
-        if {name: entry for name, entry in changed.items() if name != key} != plain.to_dict():
+        if {name: entry for name, entry in changed.items() if name != key} != base.to_dict():
             return True  # an argument that the config turns into other fields
         raise UserError(
-            f"model.overrides: {key} is not a field of {type(plain).__name__}.", suggest(key, plain.to_dict())
+            f"model.overrides: {key} is not a field of {type(base).__name__}.", suggest(key, base.to_dict())
         )
 
 
-def _with_dropout_off(overrides: Mapping[str, Any], plain: transformers.PreTrainedConfig) -> Mapping[str, Any]:
+def _with_dropout_off(overrides: Mapping[str, Any], base: transformers.PreTrainedConfig) -> Mapping[str, Any]:
     """BERT's names for turning dropout off work for every family, so that `model.name` is all that has to change."""
-    translated, rates = dict(overrides), [n for n, v in plain.to_dict().items() if "drop" in n and type(v) is float]
+    translated, dropouts = dict(overrides), [n for n, v in base.to_dict().items() if "drop" in n and type(v) is float]
     for key in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
-        if overrides.get(key) == 0 and not hasattr(plain, key):
+        if overrides.get(key) == 0 and not hasattr(base, key):
             del translated[key]
-            translated = {name: 0.0 for name in rates if ("att" in name) == ("att" in key)} | translated
+            translated = {name: 0.0 for name in dropouts if ("att" in name) == ("att" in key)} | translated
     return translated
 
 
@@ -130,7 +131,7 @@ def build_model(model_class: type, config: transformers.PreTrainedConfig, seed: 
     try:
         return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)  # type: ignore[attr-defined]
     except (ValueError, AssertionError, KeyError, RuntimeError, ZeroDivisionError) as error:
-        raise UserError(f"Cannot build the model: {brief(error)}", "Mend the config or model.overrides.") from error
+        raise UserError(f"Cannot build the model: {brief(error)}", FIX_CONFIG) from error
 
 
 def load_model(
@@ -140,7 +141,7 @@ def load_model(
     seed: int,
     stored: Mapping[str, Any] | None = None,
 ) -> transformers.PreTrainedModel:
-    """`stored` is the source's own config. The model may have more words and more positions than that."""
+    """`stored` is the source's own config. The model may have more tokens and more positions than that."""
     torch.manual_seed(seed)  # for heads that the source lacks
     try:
         model, report = model_class.from_pretrained(  # type: ignore[attr-defined]
@@ -171,7 +172,7 @@ def load_model(
     if missing:
         log.warning("%s lacks these weights, which start at random: %s", name, ", ".join(missing))
     if unused := sorted(key for key in report["unexpected_keys"] if ".layer" in key):
-        log.warning("%d weights of %s are left out, such as %s", len(unused), name, unused[0])
+        log.warning("%d weights of %s are not used, such as %s", len(unused), name, unused[0])
     if all(
         getattr(config, size, None) == getattr(model.config, size, None) for size in ("vocab_size", _POSITIONS, _TIED)
     ):
@@ -180,13 +181,13 @@ def load_model(
         for key in frozen:
             model.get_parameter(key).requires_grad_(False)
         return model
-    grown, weights = build_model(model_class, config, seed), model.state_dict()
-    untie(grown, dict(model.named_parameters()))
-    for key, tensor in grown.state_dict(keep_vars=True).items():
+    resized, weights = build_model(model_class, config, seed), model.state_dict()
+    untie(resized, dict(model.named_parameters()))
+    for key, tensor in resized.state_dict(keep_vars=True).items():
         is_computed = not tensor.requires_grad and "positions" in key  # sinusoids
-        if not is_computed and not copy_into(tensor, key, weights[key], reserved_rows(grown)):
-            tensor.data[tuple(map(slice, weights[key].shape))] = weights[key]  # the old words' rows
-    return grown
+        if not is_computed and not copy_into(tensor, key, weights[key], reserved_rows(resized)):
+            tensor.data[tuple(map(slice, weights[key].shape))] = weights[key]  # the old tokens' rows
+    return resized
 
 
 def _as_stored(
@@ -209,17 +210,22 @@ def reserved_rows(model: transformers.PreTrainedModel) -> int:
 
 
 def first_position(model: transformers.PreTrainedModel) -> int:
-    """RoBERTa and its kin keep the rows up to the padding id out of use."""
+    """RoBERTa and its relatives do not use the position embeddings up to the padding id."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1
 
 
+def max_positions(model: transformers.PreTrainedModel) -> int | None:
+    """The longest sequence that the model takes, if it has a limit."""
+    rows = getattr(model.config, _POSITIONS, None)
+    return rows - first_position(model) if rows else None
+
+
 def check_length(model: transformers.PreTrainedModel, max_length: int) -> None:
-    positions = getattr(model.config, "max_position_embeddings", None)
-    if positions and max_length > positions - first_position(model):
+    if (positions := max_positions(model)) is not None and max_length > positions:
         raise UserError(
-            f"data.max_length is {max_length:,}, but the model has {positions - first_position(model):,} positions.",
+            f"data.max_length is {max_length:,}, but the model has {positions:,} positions.",
             "Lower data.max_length, or raise max_position_embeddings in model.overrides.",
         )
 

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 from pretrain.models.adapting import untie
-from pretrain.models.building import first_position
+from pretrain.models.building import max_positions
 from pretrain.tokenization.tokenizer import save_tokenizer
 
 Value = TypeVar("Value")
@@ -39,18 +39,18 @@ def write_model(
     tensors = model.state_dict(keep_vars=True).items()
     state = {name: weights[first_names.get(tensor, name)] for name, tensor in tensors if name not in absent}
     assert weights.keys() <= state.keys(), f"would lose {weights.keys() - state.keys()}"
-    model.should_save_on_this_rank = lambda _: True  # else any rank but the first would write nothing, in silence
+    model.should_save_on_this_rank = lambda _: True  # else any rank but the first would silently write nothing
     model.save_pretrained(folder, state_dict=state, max_shard_size=shard_bytes)
     if tokenizer is not None:
-        if positions := getattr(config, "max_position_embeddings", None):
-            tokenizer.model_max_length = min(tokenizer.model_max_length, positions - first_position(model))
+        if positions := max_positions(model):
+            tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
         save_tokenizer(tokenizer, folder)
     for file in folder.glob("*.safetensors"):
         _make_readable(file)
 
 
 def untrained_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Buffers and frozen parameters, which no optimizer holds. Copied before DeepSpeed rounds or divides them."""
+    """Buffers and frozen parameters, which no optimizer holds. Copied before DeepSpeed rounds or partitions them."""
     return {name: t.detach().clone() for name, t in model.state_dict(keep_vars=True).items() if not t.requires_grad}
 
 

@@ -1,4 +1,4 @@
-"""The operations in a step's matrix products, forward and backward. Work that is skipped is not counted."""
+"""The FLOPs of a step's matmuls, forward and backward. Work that is skipped is not counted."""
 
 import torch
 import transformers
@@ -7,10 +7,10 @@ from pretrain.models.optimized.last_layer import thinned_modules
 
 
 def flops_per_token(
-    model: transformers.PreTrainedModel, length: float, label_share: float, thins_last_layer: bool = True
+    model: transformers.PreTrainedModel, length: float, label_fraction: float, thins_last_layer: bool = True
 ) -> float:
-    """The model may be on the meta device. `length` is that of the sequence in which the mean token stands."""
-    config, thinned = model.config, set(thinned_modules(model, label_share) if thins_last_layer else ())
+    """The model may be on the meta device. `length` is the mean sequence length, weighted by tokens."""
+    config, thinned = model.config, set(thinned_modules(model, label_fraction) if thins_last_layer else ())
     body = set(model.base_model.modules()) - {model.get_output_embeddings()}
     repeats = config.num_hidden_layers / getattr(config, "num_hidden_groups", config.num_hidden_layers)  # ALBERT
     multiplications = 0.0
@@ -18,13 +18,13 @@ def flops_per_token(
         if not isinstance(module, torch.nn.Linear | transformers.Conv1D):
             continue
         if "pooler" in name:
-            share = 1 / length
+            fraction = 1 / length
         elif module in thinned or module not in body:
-            share = label_share
+            fraction = label_fraction
         else:
-            share = (repeats if "layer_groups" in name else 1) / (2 if config.is_encoder_decoder else 1)
-        multiplications += share * module.weight.numel()
+            fraction = (repeats if "layer_groups" in name else 1) / (2 if config.is_encoder_decoder else 1)
+        multiplications += fraction * module.weight.numel()
     window = getattr(config, "local_attention", length)
     kinds = getattr(config, "layer_types", None) or ["full"] * config.num_hidden_layers
-    seen = sum(min(length, window + 1) if "sliding" in kind else length for kind in kinds)
-    return 6 * (multiplications + 2 * config.hidden_size * seen)
+    attended = sum(min(length, window + 1) if "sliding" in kind else length for kind in kinds)
+    return 6 * (multiplications + 2 * config.hidden_size * attended)

@@ -2,22 +2,22 @@
 
 import inspect
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
 from pretrain.errors import UserError, brief
-from pretrain.models.attention.kernels import IMPLEMENTATION, KERNELS
-from pretrain.models.batch import Example, PackedBatch
+from pretrain.models.attention.kernels import IMPLEMENTATION, KERNELS, without_cudnn_attention
+from pretrain.models.batch import PackedBatch
 from pretrain.models.building import first_position
 from pretrain.models.exporting import EXTRA
-from pretrain.models.optimized.dropout import replace_dropout
-from pretrain.models.optimized.last_layer import WantedRows, thin_last_layer
-from pretrain.models.optimized.linear import replace_linears
-from pretrain.models.optimized.rotary import replace_rotation
+from pretrain.models.optimized import OPTIMIZATIONS
+from pretrain.models.optimized.last_layer import WantedRows
+from pretrain.models.stock_reference import StockReference
+from pretrain.models.substitution import ModelSnapshot
 from pretrain.tokenization.tokenizer import Vocabulary
 
 _CPU = torch.device("cpu")
@@ -26,30 +26,41 @@ log = logging.getLogger(__name__)
 
 
 class PackedModel(torch.nn.Module):
-    """Hooks hand the model's own heads just the hidden states that have labels, so no family needs code here."""
+    """Hooks pass the model's own heads just the hidden states that have labels, so no family needs code here.
+
+    The stock model is changed in place, until `restore`. Each change is checked against its results from before.
+    """
 
     def __init__(
-        self, stock: transformers.PreTrainedModel, vocabulary: Vocabulary, kernel: str, device: torch.device = _CPU
+        self,
+        stock: transformers.PreTrainedModel,
+        vocabulary: Vocabulary,
+        kernel: str,
+        device: torch.device = _CPU,
+        optimized: bool = True,
     ) -> None:
         super().__init__()
-        self.stock = stock
-        self.kernel, self.device = kernel, device
+        self.stock, self.device, self.optimized = stock, device, optimized
+        self.optimizations: list[str] = []
+        """The names of those in use."""
+        self._untouched = ModelSnapshot(stock)
         self._first_position = first_position(stock)
         self._pad_id = vocabulary.pad_id
         accepted = inspect.signature(stock.forward).parameters
         self._has_segments = "token_type_ids" in accepted and getattr(stock.config, "type_vocab_size", 0) > 1
         self._constants = {"return_dict": True} | ({"use_cache": False} if "use_cache" in accepted else {})
-        self.is_packed = False
-        self.thins_last_layer = thin_last_layer(stock)
-        replace_dropout(stock)
-        replace_rotation(stock)
-        replace_linears(stock, device)
-        # A packed row has no padding, and GPT-2's search for some would wait for the device in every pass.
-        vars(stock.base_model)["warn_if_padding_and_no_attention_mask"] = _do_nothing
-        if stock.device.type == "meta":
-            self._assume_path()
-        else:
-            self._probe(vocabulary)
+        self.kernel = "plain"  # for the checks, since the model is not on its device yet
+        try:
+            self._prepare(vocabulary)
+        except BaseException:
+            self.restore()
+            raise
+        self.kernel = kernel
+        stock.train()
+
+    def restore(self) -> None:
+        """Give the stock model back its classes, attributes, hooks and attention. Its weights keep their values."""
+        self._untouched.restore()
 
     def extra(self, name: str) -> Any:
         return getattr(self.stock, EXTRA)[name]
@@ -60,21 +71,21 @@ class PackedModel(torch.nn.Module):
         Positions count in the decoder's row, if there is one. None is for a head that reads each sequence's first
         token, or its mean. The output's `first_states()` gives the first tokens' hidden states.
         """
-        arguments, places = self._packed(batch) if self.is_packed else self._padded(batch)
+        arguments, indices = self._packed(batch) if self.is_packed else self._padded(batch)
         starts = (batch.decoder or batch).boundaries.offsets[:-1]
-        if self.is_packed and self.thins_last_layer:
+        if "last_layer" in self.optimizations:
             arguments["packed_rows"] = WantedRows.of(starts, positions, len(batch.input_ids))
         last_stack = self.stock.get_decoder() if batch.decoder else self.stock.base_model
         hidden: list[torch.Tensor] = []
 
         def states_at(wanted: torch.Tensor) -> torch.Tensor:
-            return hidden[-1].flatten(0, 1).index_select(0, wanted if places is None else places[wanted])
+            return hidden[-1].flatten(0, 1).index_select(0, wanted if indices is None else indices[wanted])
 
-        def note(_module: torch.nn.Module, _inputs: Any, output: Any) -> None:
+        def record(_module: torch.nn.Module, _inputs: Any, output: Any) -> None:
             hidden.append(output[0])
 
         def narrow(module: torch.nn.Module, inputs: Any, output: Any) -> None:
-            note(module, inputs, output)
+            record(module, inputs, output)
             if positions is not None:
                 output["last_hidden_state"] = states_at(positions)[None]
             elif self.is_packed and getattr(self.stock.config, "classifier_pooling", None) == "mean":
@@ -88,7 +99,7 @@ class PackedModel(torch.nn.Module):
 
         with ExitStack() as hooks:
             if self.is_packed and getattr(last_stack, "pooler", None) is not None:
-                hooks.enter_context(last_stack.encoder.register_forward_hook(note))
+                hooks.enter_context(last_stack.encoder.register_forward_hook(record))
                 hooks.enter_context(last_stack.pooler.register_forward_pre_hook(pool_every_sequence))
             hooks.enter_context(last_stack.register_forward_hook(narrow))
             output = self.stock(**arguments, **self._constants)
@@ -101,73 +112,79 @@ class PackedModel(torch.nn.Module):
     def _packed(self, batch: PackedBatch) -> tuple[dict[str, Any], None]:
         inputs = self._inputs(batch) | {"position_ids": batch.position_ids + self._first_position}
         attention = {"packed_boundaries": batch.boundaries, "packed_kernel": KERNELS[self.kernel]}
+        attention["packed_optimized"] = "attention" in self.optimizations
         return {name: tensor[None] for name, tensor in inputs.items()} | attention, None
 
     def _padded(self, batch: PackedBatch, prefix: str = "") -> tuple[dict[str, Any], torch.Tensor]:
-        """The inputs as padded rows, and the place in them of each token that may have a label."""
+        """The inputs as padded rows, and the index in them of each token that may have a label."""
         rows, width = len(batch.boundaries.lengths), batch.boundaries.longest
-        places = ((batch.position_ids == 0).cumsum(0) - 1) * width + batch.position_ids
+        indices = ((batch.position_ids == 0).cumsum(0) - 1) * width + batch.position_ids
         padded = {}
         for name, tensor in (self._inputs(batch) | {"attention_mask": torch.ones_like(batch.input_ids)}).items():
             blank = tensor.new_full((rows * width,), self._pad_id if name == "input_ids" else 0)
-            padded[prefix + name] = blank.index_copy(0, places, tensor).view(rows, width)
+            padded[prefix + name] = blank.index_copy(0, indices, tensor).view(rows, width)
         if batch.decoder:
-            decoder, places = self._padded(batch.decoder, "decoder_")
+            decoder, indices = self._padded(batch.decoder, "decoder_")
             padded |= decoder
-        return padded, places
+        return padded, indices
 
-    def _assume_path(self) -> None:
-        """A plan's model has no weights to probe with, so the family's own word is taken."""
-        self.is_packed = self.stock._supports_attention_backend and not self.stock.config.is_encoder_decoder
-        if self.is_packed:
+    @without_cudnn_attention()
+    def _prepare(self, vocabulary: Vocabulary) -> None:
+        stock, reference = self.stock.eval(), None
+        should_pack = stock._supports_attention_backend and not stock.config.is_encoder_decoder
+        with torch.set_grad_enabled(should_pack and self.optimized):  # only packed models get our backward passes
+            if stock.device.type == "meta":  # a plan's model has no weights to check with
+                self._set_packed(should_pack)
+            else:
+                reference = StockReference(stock, vocabulary, **self._constants)
+                self._choose_packing(reference, should_pack)
+            names = [name for name, row in OPTIMIZATIONS.items() if self.is_packed or not row.needs_packing]
+            if self.optimized and self._try_optimizations(names, reference):
+                for name in names:  # one at a time, to find those at fault
+                    if fault := self._try_optimizations([name], reference):
+                        log.warning("The optimized module %r is turned off, which is slower: %s", name, fault)
+
+    def _set_packed(self, is_packed: bool) -> None:
+        self.is_packed = is_packed
+        if is_packed:
             self.stock.config._attn_implementation = IMPLEMENTATION
+            # A packed row has no padding, and GPT-2's search for some would wait for the device in every pass.
+            vars(self.stock.base_model)["warn_if_padding_and_no_attention_mask"] = _do_nothing
 
     @torch.no_grad()
-    def _probe(self, vocabulary: Vocabulary) -> None:
+    def _choose_packing(self, reference: StockReference, should_pack: bool) -> None:
         """Pack only if that gives what each sequence gives alone: some families ignore the attention function."""
-        config, rng = self.stock.config, np.random.default_rng(0)
-        ordinary = np.flatnonzero(~vocabulary.is_special[: getattr(config, "decoder_vocab_size", None)])
-        longest = min(9, getattr(config, "max_position_embeddings", 9) - self._first_position)
-        examples = [
-            Example(rng.choice(ordinary, n), decoder_ids=rng.choice(ordinary, m) if config.is_encoder_decoder else None)
-            for n, m in ((longest, 2), (3, 4), (2, 1))
-        ]
-        chosen_kernel, own_attention = self.kernel, config._attn_implementation
-        self.kernel = "plain"
-        self.stock.eval()
-        try:
-            alone = [self.stock(**_alone(example), **self._constants) for example in examples]
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise UserError(f"The model does not run: {brief(error)}", "Mend the config or model.overrides.") from error
-        # Encoder-decoders take no position ids.
-        ways = [] if config.is_encoder_decoder else [(True, True)] * self.thins_last_layer + [(True, False)]
-        for self.is_packed, self.thins_last_layer in [*ways, (False, False)]:
-            config._attn_implementation = IMPLEMENTATION if self.is_packed else own_attention
-            if self._reproduces(alone, PackedBatch.of(examples, terms=())):
-                break
-        else:
+        config, unpacked = self.stock.config, ModelSnapshot(self.stock)
+        if not config.is_encoder_decoder:  # those take no position ids
+            self._set_packed(True)
+            if not (fault := reference.find_difference(self)):
+                return
+            unpacked.restore()
+            if should_pack:
+                log.warning("This %s model runs padded, which is slower. When packed, %s", config.model_type, fault)
+        self._set_packed(False)
+        if reference.find_difference(self):
             raise UserError(
                 f"model.name: {config.model_type} gives other results in a batch than alone.", "Choose another family."
             )
-        self.kernel = chosen_kernel
-        self.stock.train()
 
-    def _reproduces(self, alone: list[Any], batch: PackedBatch) -> bool:
-        is_per_sequence = type(self.stock).__name__.endswith("ForSequenceClassification")
-        rows = batch.decoder or batch
-        last_tokens = rows.boundaries.offsets[1:].long() - 1
+    def _try_optimizations(self, names: Sequence[str], reference: StockReference | None) -> str | None:
+        """Install them, or leave the model as it is and return what was wrong."""
+        snapshot, kept = ModelSnapshot(self.stock), self.optimizations
         try:
-            together = self(batch, None if is_per_sequence else last_tokens)
-        except (RuntimeError, ValueError, IndexError, TypeError, KeyError, AttributeError) as error:
-            log.debug("The probe failed: %s", brief(error))
-            return False
-        for name in (name for name in together if name.endswith("logits")):
-            is_per_token = name.startswith(("logits", "prediction")) and not is_per_sequence
-            expected = torch.cat([(one[name][0, -1] if is_per_token else one[name]).flatten() for one in alone])
-            found = together[name].flatten()
-            if found.shape != expected.shape or not (found - expected).norm() <= 1e-4 * expected.norm():
-                return False
-        return True
+            added = [name for name in names if OPTIMIZATIONS[name].install(self.stock, self.device)]
+            self.optimizations = kept + added
+            if not reference or not added:
+                return None
+            with torch.random.fork_rng(devices=[]):
+                passed = all(OPTIMIZATIONS[name].self_test() for name in added)
+            fault = reference.find_difference(self) if passed else "its results differ from the stock module's"
+        except (RuntimeError, AttributeError, TypeError) as error:  # some use private operators of PyTorch
+            fault = brief(error)
+        if fault:
+            snapshot.restore()
+            self.optimizations = kept
+        return fault
 
 
 def _do_nothing(*_: Any) -> None:
@@ -177,8 +194,3 @@ def _do_nothing(*_: Any) -> None:
 def _means(states: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     # `unsafe` leaves out a check of the offsets that would wait for the device.
     return torch.segment_reduce(states.float(), "mean", offsets=offsets, unsafe=True).to(states.dtype)
-
-
-def _alone(example: Example) -> dict[str, torch.Tensor]:
-    sides = {"input_ids": example.input_ids, "decoder_input_ids": example.decoder_ids}
-    return {name: torch.from_numpy(ids)[None] for name, ids in sides.items() if ids is not None}

@@ -24,7 +24,7 @@ def without_dropout(q, k, v, rows, options):
     return plain(q, k, v, rows, replace(options, dropout=0.0))
 
 
-def with_other_dropout_going_back(q, k, v, rows, options):
+def with_other_dropout_in_backward(q, k, v, rows, options):
     forward, backward = (plain(q, k, v, rows, options) for _ in range(2))
     return forward.detach() + backward - backward.detach()
 
@@ -36,7 +36,7 @@ def test_the_check_passes_right_kernels_and_fails_wrong_ones(dtype):
     assert "differ from plain" in find_fault(leaking, CPU, dtype, 16)
     assert "differ from plain" in find_fault(one_too_wide, CPU, dtype, 16)
     assert "ignores dropout" in find_fault(without_dropout, CPU, dtype, 16)
-    assert "backward" in find_fault(with_other_dropout_going_back, CPU, dtype, 16)
+    assert "backward" in find_fault(with_other_dropout_in_backward, CPU, dtype, 16)
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient"])
@@ -62,7 +62,7 @@ def test_the_cuda_kernels_equal_the_plain_one(kernel, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_cpu_dropout_keeps_its_rate_and_the_mean(dtype):
+def test_cpu_dropout_keeps_its_probability_and_the_mean(dtype):
     torch.manual_seed(0)
     values = (torch.rand(1001, 999) + 1).to(dtype).requires_grad_()
     dropped = dropout(values, 0.1)

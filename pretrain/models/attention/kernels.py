@@ -1,10 +1,9 @@
 """Attention that stays within each sequence of a packed row.
 
-Kernels take and give [T, heads, head size]. `reach` is how far a token sees to either side, or None for no limit.
+Kernels take and return [T, heads, head size].
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -13,9 +12,10 @@ from typing import Any
 import torch
 import transformers
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pretrain.models.attention.cpu import CpuAttention
 from pretrain.models.batch import Boundaries
+from pretrain.models.optimized.attention import CpuAttention
 from pretrain.models.optimized.dropout import dropout
 
 IMPLEMENTATION = "pretrain_packed"
@@ -26,7 +26,10 @@ class Options:
     scale: float
     dropout: float = 0.0
     reach: int | None = None
+    """How far a token attends to either side. None for no limit."""
     causal: bool = False
+    optimized: bool = True
+    """Whether the optimized attention and dropout may be used on a CPU."""
 
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Boundaries, Options], torch.Tensor]
@@ -45,7 +48,7 @@ def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, o
 
 
 def efficient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
-    """For fp32, and for cards older than Ampere."""
+    """For fp32, and for GPUs older than Ampere."""
     if options.reach is not None or options.dropout or rows.prefixes:
         # Its window is causal only. With boundaries, its two passes are not known to drop the same weights.
         return sdpa(q, k, v, rows, options)
@@ -59,49 +62,43 @@ def efficient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundarie
 
 
 def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
-    """PyTorch's kernel, where no faster one is at hand."""
-    if q.device.type == "cpu" and (options.dropout or q.dtype == torch.bfloat16):
+    """PyTorch's kernel, where no faster one applies."""
+    if options.optimized and q.device.type == "cpu" and (options.dropout or q.dtype == torch.bfloat16):
         if rows.prefixes or not q.shape == k.shape == v.shape:  # some families' heads share their keys
             return plain(q, k, v, rows, options)
-        visible = partial(_visible, options=options, device=q.device)
-        return CpuAttention.apply(q, k, v, rows.runs, options.scale, options.dropout, visible)
+        make_mask = partial(_attention_mask, options=options, device=q.device)
+        return CpuAttention.apply(q, k, v, rows.runs, options.scale, options.dropout, make_mask)
 
-    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:
-        return functional.scaled_dot_product_attention(q, k, v, seen, options.dropout, scale=options.scale)
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        return functional.scaled_dot_product_attention(q, k, v, mask, options.dropout, scale=options.scale)
 
-    return _run_by_run(attend, q, k, v, rows, options)
+    return _batched_by_length(attend, q, k, v, rows, options)
 
 
 def plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
-    """Written out, as the measure for the others."""
+    """Matmuls and a softmax: the reference for the other kernels."""
 
-    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         scores = (q * options.scale) @ k.transpose(-1, -2)
-        if seen is not None:
-            scores = scores.masked_fill(~seen, -torch.inf)
-        return dropout(scores.softmax(-1), options.dropout) @ v
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -torch.inf)
+        return (dropout if options.optimized else functional.dropout)(scores.softmax(-1), options.dropout) @ v
 
-    return _run_by_run(attend, q, k, v, rows, options)
+    return _batched_by_length(attend, q, k, v, rows, options)
 
 
 KERNELS: dict[str, Kernel] = {"flash": flash, "efficient": efficient, "sdpa": sdpa, "plain": plain}
 
 
-@contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """cuDNN builds a plan for each new shape, and shapes change with every micro-batch.
+def without_cudnn_attention() -> Any:
+    """A context manager and decorator. cuDNN builds a plan for each new shape, and every micro-batch has new shapes.
 
     This must span the backward pass too, in which activation checkpointing runs attention again.
     """
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def _run_by_run(
+def _batched_by_length(
     attend: Callable[..., torch.Tensor],
     q: torch.Tensor,
     k: torch.Tensor,
@@ -113,17 +110,17 @@ def _run_by_run(
     outputs, prefixes = [], iter(rows.prefixes or ())
     for (count, length), *parts in zip(rows.runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
         batched = [part.unflatten(0, (count, length)).transpose(1, 2) for part in parts]
-        seen = _visible(length, options, q.device)
+        mask = _attention_mask(length, options, q.device)
         if rows.prefixes:
             at = torch.arange(length, device=q.device)
             ends = torch.tensor(list(islice(prefixes, count))).to(q.device, non_blocking=True)
             allowed = (at < ends[:, None, None, None]) | (at <= at[:, None])
-            seen = allowed if seen is None else allowed & seen
-        outputs.append(attend(*batched, seen).transpose(1, 2).flatten(0, 1))
+            mask = allowed if mask is None else allowed & mask
+        outputs.append(attend(*batched, mask).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _visible(length: int, options: Options, device: torch.device) -> torch.Tensor | None:
+def _attention_mask(length: int, options: Options, device: torch.device) -> torch.Tensor | None:
     reach = length if options.reach is None else options.reach
     if reach >= length - 1 and not options.causal:
         return None
@@ -140,6 +137,7 @@ def packed_attention(
     *,
     packed_boundaries: Boundaries,
     packed_kernel: Kernel,
+    packed_optimized: bool,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -152,6 +150,7 @@ def packed_attention(
         dropout=dropout,
         reach=sliding_window - 1 if sliding_window and limited else None,
         causal=getattr(module, "is_causal", False),
+        optimized=packed_optimized,
     )
     # Under autocast, rotary positions leave queries and keys in fp32.
     q, k, v = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))

@@ -1,13 +1,14 @@
 """Choosing an attention kernel, and checking it on the real device before any step relies on it."""
 
 import logging
-from dataclasses import replace
+from typing import Any
 
 import torch
 
 from pretrain.errors import UserError, brief
 from pretrain.models.attention.kernels import KERNELS, Kernel, Options, plain, without_cudnn_attention
 from pretrain.models.batch import Boundaries
+from pretrain.models.comparison import all_close, noise, output_and_gradients, output_gradient
 
 _LENGTHS = (70, 33, 33, 2)
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
@@ -15,18 +16,18 @@ _TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 log = logging.getLogger(__name__)
 
 
-def choose_kernel(setting: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    if setting != "auto":
-        if fault := find_fault(KERNELS[setting], device, dtype, head_size):
+def choose_kernel(
+    setting: str, device: torch.device, dtype: torch.dtype, head_size: int, optimized: bool = True
+) -> str:
+    for name in _candidates(device, dtype) if setting == "auto" else [setting]:
+        if not (fault := find_fault(KERNELS[name], device, dtype, head_size, optimized)):
+            return name
+        if setting != "auto":
             raise UserError(
                 f"model.attention: {setting} does not work on {device.type} in {dtype}: {fault}",
                 "Set model.attention: auto. flash needs CUDA, Ampere or newer, and bf16 or fp16; efficient needs CUDA.",
             )
-        return setting
-    for name in _candidates(device, dtype):
-        if not (fault := find_fault(KERNELS[name], device, dtype, head_size)):
-            return name
-        log.warning("The %s attention kernel is passed over: %s", name, fault)
+        log.warning("The %s attention kernel is not used: %s", name, fault)
     return "plain"
 
 
@@ -38,33 +39,29 @@ def _candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 
 @without_cudnn_attention()
-def find_fault(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
-    """How the kernel's outputs or gradients differ from the plain one's, if they do."""
-    offsets = torch.tensor([0, *_LENGTHS], device=device).cumsum(0).int()
-    rows = Boundaries(_LENGTHS, offsets)
-    inputs = torch.randn(4, sum(_LENGTHS), 2, head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+def find_fault(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int, optimized: bool = True
+) -> str | None:
+    """How the kernel's outputs or gradients differ from those of plain attention, if they do."""
+    rows = Boundaries(_LENGTHS, torch.tensor([0, *_LENGTHS], device=device).cumsum(0).int())
+    inputs, tolerance = noise(3, sum(_LENGTHS), 2, head_size).to(device, dtype), _TOLERANCE[dtype]
 
-    def run(function: Kernel, inputs: torch.Tensor, options: Options) -> list[torch.Tensor]:
-        q, k, v = (tensor.clone().requires_grad_() for tensor in inputs[:3])
-        output = function(q, k, v, rows, options)
-        return [tensor.detach().float() for tensor in (output, *torch.autograd.grad(output, (q, k, v), inputs[3]))]
+    def run(function: Kernel, inputs: torch.Tensor, **changes: Any) -> list[torch.Tensor]:
+        options = Options(head_size**-0.5, optimized=optimized, **changes)
+        return output_and_gradients(lambda q, k, v: function(q, k, v, rows, options), inputs)
 
-    def differ(found: torch.Tensor, expected: torch.Tensor) -> bool:
-        return not (found - expected).norm() <= _TOLERANCE[dtype] * expected.norm()
-
-    whole = Options(scale=head_size**-0.5)
     try:
-        for options in (whole, replace(whole, reach=5)):
-            if any(map(differ, run(kernel, inputs, options), run(plain, inputs.float(), options))):
+        for reach in (None, 5):
+            if not all_close(run(kernel, inputs, reach=reach), run(plain, inputs.float(), reach=reach), tolerance):
                 return "its results differ from plain attention."
-        # The output is linear in the values, so <output, gradient> equals <values, their gradient> exactly when
-        # both passes dropped the same weights.
-        output, _, _, value_gradient = run(kernel, inputs, replace(whole, dropout=0.5))
-        if not differ(output, run(kernel, inputs, whole)[0]):
+        output, _, _, value_gradient = run(kernel, inputs, dropout=0.5)
+        if all_close([output], run(kernel, inputs)[:1], tolerance):
             return "it ignores dropout."
-        forward, backward = output * inputs[3], value_gradient * inputs[2]
-        if not (forward.sum() - backward.sum()).abs() <= _TOLERANCE[dtype] * forward.norm():
+        # The output is linear in the values, so in each channel <output, its gradient> equals <values, their gradient>
+        # exactly when both passes dropped the same weights.
+        forward, backward = output * output_gradient(inputs[0]), value_gradient * inputs[2]
+        if not (forward.sum(0) - backward.sum(0)).norm() <= tolerance * forward.norm():
             return "its dropout differs between the forward and the backward pass."
-    except (RuntimeError, NotImplementedError) as error:
+    except RuntimeError as error:
         return brief(error).partition(". ")[0] + "."
     return None

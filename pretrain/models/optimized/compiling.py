@@ -1,4 +1,4 @@
-"""torch.compile, layer by layer, for rows of any length."""
+"""torch.compile, layer by layer, for packed rows of any length."""
 
 import torch
 import transformers
@@ -10,7 +10,7 @@ _VARIANTS = 64
 
 
 def check_compiling(device: torch.device, zero_stage: int, recomputes: bool, compresses: bool) -> None:
-    # A layer that is recomputed would stay uncompiled without a word: that construct cannot hold a graph break.
+    # A recomputed layer would silently stay uncompiled: activation checkpointing cannot hold a graph break.
     obstacles = {"ZeRO stage 3": zero_stage == 3, "activation checkpointing": recomputes, "compress.width": compresses}
     if obstacle := next(filter(obstacles.get, obstacles), None):
         raise UserError(f"model.compile does not work with {obstacle}.", "Turn one of them off.")
@@ -25,9 +25,9 @@ def check_compiling(device: torch.device, zero_stage: int, recomputes: bool, com
 
 
 def compile_layers(model: torch.nn.Module) -> bool:
-    """Whether it has layers to compile. Attention itself stays outside, as its boundaries change with each step."""
+    """Returns whether any layer is compiled. Attention is not, since its boundaries change with each step."""
     layers = [module for module in model.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
-    # Layers share compiled code whatever their hooks, so a thinned last layer could lose some of its own.
+    # Layers share compiled code whatever their hooks, so a thinned last layer could lose its hooks.
     layers = [layer for layer in layers if not any(part._forward_pre_hooks for part in layer.modules())]
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
     for layer in layers:

@@ -1,4 +1,4 @@
-"""Dropout for the CPU, where PyTorch draws one number at a time on one core: an eighth of a small model's step."""
+"""Dropout for the CPU, where PyTorch's RNG runs serially on one core and takes an eighth of a small model's step."""
 
 from typing import Any
 
@@ -6,22 +6,24 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from pretrain.models.comparison import all_close, output_and_gradients, output_gradient
+
 _LEVELS = 1 << 16
 
 
-def dropout(tensor: torch.Tensor, rate: float) -> torch.Tensor:
+def dropout(tensor: torch.Tensor, p: float) -> torch.Tensor:
     if tensor.device.type != "cpu" or torch.compiler.is_compiling():
-        return functional.dropout(tensor, rate)
-    is_kept, scale = kept_at_random(tensor.numel(), rate)
+        return functional.dropout(tensor, p)
+    is_kept, scale = keep_mask(tensor.numel(), p)
     return tensor if is_kept is None else _Drop.apply(tensor, is_kept.view(tensor.shape), scale)
 
 
-def kept_at_random(count: int, rate: float) -> tuple[torch.Tensor | None, float]:
-    """A byte for each value, or None if all are kept; and the factor for those kept.
+def keep_mask(count: int, p: float) -> tuple[torch.Tensor | None, float]:
+    """Returns a byte for each value, or None if all are kept, and the factor that rescales the kept ones.
 
-    Each value costs 16 random bits, so the rate is rounded to a multiple of 1/65,536.
+    Each value costs 16 random bits, so the probability `p` is rounded to a multiple of 1/65,536.
     """
-    dropped = round(rate * _LEVELS)
+    dropped = round(p * _LEVELS)
     if dropped in (0, _LEVELS):
         return (torch.zeros(count, dtype=torch.uint8), 0.0) if dropped else (None, 1.0)
     # Seeded from PyTorch's generator, which activation checkpointing rewinds and each step sets.
@@ -54,8 +56,15 @@ class Dropout(torch.nn.Dropout):
         return dropout(input, self.p) if self.training and self.p else input
 
 
-def replace_dropout(model: torch.nn.Module) -> None:
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if type(child) is torch.nn.Dropout:
-                setattr(parent, name, Dropout(child.p))
+def replace_dropout(model: torch.nn.Module, device: torch.device) -> bool:
+    modules = [module for module in model.modules() if type(module) is torch.nn.Dropout and device.type == "cpu"]
+    for module in modules:
+        module.__class__ = Dropout
+    return bool(modules)
+
+
+def self_test() -> bool:
+    """Like the stock module, it must zero a fraction p of the values and rescale the others, in both passes."""
+    found = output_and_gradients(Dropout(0.25), [torch.ones(_LEVELS)])
+    mask = (found[0] != 0) / 0.75
+    return abs(mask.mean().item() - 1) < 0.02 and all_close(found, [mask, mask * output_gradient(mask)], 1e-4)

@@ -1,9 +1,11 @@
-"""Faster equals of `torch.nn.Linear`. They keep its parameters and their names."""
+"""Optimized linear layers, which keep the parameters of `torch.nn.Linear` and their names."""
 
 from typing import Any
 
 import torch
 from torch.nn import functional
+
+from pretrain.models.comparison import all_close, noise, output_and_gradients
 
 _TENSOR_CORE_MULTIPLE = 64
 
@@ -45,12 +47,30 @@ class PaddedLinear(torch.nn.Linear):
         return functional.linear(input, weight, bias)[..., : self.out_features]
 
 
-def replace_linears(model: Any, device: torch.device) -> None:
+def replace_linears(model: Any, device: torch.device) -> bool:
     if device.type == "cuda":
-        head = model.get_output_embeddings()
-        if type(head) is torch.nn.Linear and head.out_features % 8:
-            head.__class__ = PaddedLinear
-    elif torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        for module in model.modules():
-            if type(module) is torch.nn.Linear and module.bias is not None:
-                module.__class__ = BiasFusedLinear
+        modules = [head for head in [model.get_output_embeddings()] if getattr(head, "out_features", 0) % 8]
+    else:
+        modules = [module for module in model.modules() if getattr(module, "bias", None) is not None]
+        modules = modules if _has_bf16() else []
+    modules = [module for module in modules if type(module) is torch.nn.Linear]
+    for module in modules:
+        module.__class__ = PaddedLinear if device.type == "cuda" else BiasFusedLinear
+    return bool(modules)
+
+
+def self_test() -> bool:
+    """Checks `BiasFusedLinear`, which acts in bf16 only."""
+    if not _has_bf16():
+        return True
+    layer = BiasFusedLinear(16, 37, device="meta")
+
+    def ours(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, input.bfloat16())
+
+    inputs = noise(9, 16), noise(37, 16, seed=2), noise(37, seed=3)
+    return all_close(output_and_gradients(ours, inputs), output_and_gradients(functional.linear, inputs), 1e-2)
+
+
+def _has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -1,4 +1,4 @@
-"""Each piece that stands in for a slower one gives that one's values and gradients."""
+"""Each optimized module gives the outputs and gradients of the code that it replaces."""
 
 from dataclasses import replace
 
@@ -68,10 +68,9 @@ def test_a_label_that_is_no_class_is_no_hit():
 def test_linear_layers(kind, dtype, autocast):
     if kind is BiasFusedLinear and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN has no bf16 on this CPU")
-    # Written out in fp64, since a ZeRO-3 run before this one leaves PyTorch with a linear that rounds twice.
-    product_dtype = torch.bfloat16 if autocast else dtype
+    matmul_dtype = torch.bfloat16 if autocast else dtype
     rows, weight, bias, gradient = (
-        noise(*shape).to(product_dtype).to(dtype) for shape in ((1, 9, 16), (37, 16), (37,), (1, 9, 37))
+        noise(*shape).to(matmul_dtype).to(dtype) for shape in ((1, 9, 16), (37, 16), (37,), (1, 9, 37))
     )
     layer = kind(16, 37)
     layer.weight, layer.bias = torch.nn.Parameter(weight), torch.nn.Parameter(bias)
@@ -80,19 +79,19 @@ def test_linear_layers(kind, dtype, autocast):
     found = [output, *torch.autograd.grad(output, (rows, layer.weight, layer.bias), gradient)]
     x, w, b, g = (tensor.double() for tensor in (rows[0], weight, bias, gradient[0]))
     expected = [(x @ w.T + b)[None], (g @ w)[None], g.T @ x, g.sum(0)]
-    torch.testing.assert_close(*([tensor.to(product_dtype) for tensor in side] for side in (found, expected)))
+    torch.testing.assert_close(*([tensor.to(matmul_dtype) for tensor in side] for side in (found, expected)))
 
 
 @pytest.mark.parametrize("options", [Options(0.3), Options(0.3, reach=5), Options(0.3, causal=True)])
-@pytest.mark.parametrize(("dtype", "rate", "tolerance"), [(torch.float32, 0.25, 1e-5), (torch.bfloat16, 0.0, 1e-2)])
-def test_cpu_attention_equals_autograd_on_plain_attention(options, dtype, rate, tolerance):
-    # With dropout there is one run, so that both draw the same numbers. The first run is large enough for bf16.
-    lengths = (30, 30) if rate else (110, 110, 9, 1)
+@pytest.mark.parametrize(("dtype", "dropout", "tolerance"), [(torch.float32, 0.25, 1e-5), (torch.bfloat16, 0.0, 1e-2)])
+def test_cpu_attention_equals_autograd_on_plain_attention(options, dtype, dropout, tolerance):
+    # With dropout there is one run, so that both get the same masks. The first run is large enough for bf16.
+    lengths = (30, 30) if dropout else (110, 110, 9, 1)
     rows, inputs, results = Boundaries(lengths, None), noise(4, sum(lengths), 2, 8).to(dtype), []
     for kernel, tensors in ((sdpa, inputs), (plain, inputs.float())):
         q, k, v = (tensor.clone().requires_grad_() for tensor in tensors[:3])
         torch.manual_seed(0)
-        output = kernel(q, k, v, rows, replace(options, dropout=rate))
+        output = kernel(q, k, v, rows, replace(options, dropout=dropout))
         results.append([output, *torch.autograd.grad(output, (q, k, v), tensors[3])])
     assert max(map(distance, *results)) < tolerance
 
@@ -132,11 +131,11 @@ def test_a_last_layer_that_cannot_be_thinned_runs_whole_and_still_packed():
     _, stock = make_scorer("bert")
 
     def spoil_picked_rows(_module, _inputs, output):
-        return output * 9 if output.shape[1] == 6 else output  # the probe wants two rows of each of three sequences
+        return output * 9 if output.shape[1] == 6 else output  # the check wants two rows of each of three sequences
 
     stock.bert.encoder.layer[-1].intermediate.register_forward_hook(spoil_picked_rows)
     model = PackedModel(stock, VOCABULARY, "sdpa")
-    assert (model.is_packed, model.thins_last_layer) == (True, False)
+    assert model.is_packed and "last_layer" not in model.optimizations
 
 
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
@@ -145,5 +144,5 @@ def test_flops_are_those_that_pytorch_counts(family):
     batch = PackedBatch.of(make_examples((64, 64)), ["mlm"])
     with FlopCounterMode(display=False) as counter:
         scorer(batch, False)[0].sum().backward()
-    expected = 128 * flops_per_token(scorer.model.stock, length=64, label_share=0.25)
+    expected = 128 * flops_per_token(scorer.model.stock, length=64, label_fraction=0.25)
     assert counter.get_total_flops() == pytest.approx(expected, rel=0.01)  # first tokens are not counted
