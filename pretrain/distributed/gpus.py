@@ -1,4 +1,4 @@
-"""Taking a rank's GPU. One that is there but does not work is an error, never a reason to train on the CPU."""
+"""Selecting a rank's GPU. One that is there but does not work is an error, never a reason to train on the CPU."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from pretrain.distributed.ranks import Ranks
 from pretrain.errors import UserError, brief
 
 _DEVICE_FILES = Path("/dev")
-_REMEDY = "Install a CUDA build of torch that fits the driver and the card, or set device: cpu."
+_REMEDY = "Install a CUDA build of torch that fits the driver and the GPU, or set device: cpu."
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def require_cuda() -> None:
 
 
 def check_gpu(device: torch.device) -> None:
-    """A card that is too old for the build is listed as available, and fails at its first kernel."""
+    """A GPU that is too old for the build is listed as available, and fails at its first kernel."""
     try:
         ones = torch.ones(8, 8, device=device)
         (ones @ ones).sum().item()

@@ -1,5 +1,6 @@
-"""Joining a launcher's job, or making a job of one process."""
+"""Joining a launcher's job, or starting a process group of one."""
 
+import itertools
 import json
 import os
 import socket
@@ -22,65 +23,80 @@ from pretrain.distributed.timeouts import COLLECTIVE_TIMEOUT
 from pretrain.errors import UserError, brief
 
 _MPI_LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK"
+_PORT_IN_USE = "EADDRINUSE"  # in the message: PyTorch raises one type for all network errors
 
 _joined: Ranks | None = None
-_meetings = 0
+_world: dist.ProcessGroup | None = None
+_interface: str | None = None
 _store: dist.Store | None = None
+_rendezvous_numbers = itertools.count(1)
 
 
 def join(device_setting: str, patience: float = 600) -> Ranks:
-    """`patience` is how many seconds the other ranks may take to arrive."""
-    global _joined
-    placement = Placement.of(os.environ)
-    wants_gpu = expects_gpu(device_setting)
+    """`patience` is how many seconds the other ranks may take to arrive. Later calls reuse the process group."""
+    global _joined, _world
+    placement, wants_gpu = Placement.of(os.environ), expects_gpu(device_setting)
+    if _world is not dist.group.WORLD:  # the caller has destroyed or replaced it
+        _joined = None
     if _joined and wants_gpu != (_joined.device.type == "cuda"):
         leave()
     if not _joined:
         if not dist.is_initialized():
             _start_group(placement, "nccl" if wants_gpu and torch.cuda.is_available() else "gloo", patience)
-        ranks = Ranks(dist.get_rank(), dist.get_world_size(), 1, torch.device("cpu"))
-        with _connecting(placement):
-            channels = [
-                dist.new_group(backend="gloo", timeout=timedelta(seconds=patience)) for _ in range(2 * (ranks.size > 1))
-            ]
-            ranks = replace(ranks, channel=channels[0], background_channel=channels[1]) if channels else ranks
-            hosts = ranks.gather(socket.gethostname())
-        for channel in channels:
-            dist.distributed_c10d._set_pg_timeout(COLLECTIVE_TIMEOUT, channel)
-        ranks = replace(ranks, hosts=hosts, local_size=placement.local_size or hosts.count(hosts[ranks.rank]))
-        with ranks.together():
-            device = take_gpu(placement.local_rank, ranks.local_size) if wants_gpu else ranks.device
-        ranks.require_same({"their devices": device.type}, "Leave out the hosts without a GPU, or set device: cpu.")
-        # DeepSpeed takes its device from here.
-        os.environ["LOCAL_RANK"] = str(placement.local_rank if device.index is None else device.index)
-        if _MPI_LOCAL_RANK in os.environ:  # it asserts that the two agree, even for a launcher inside mpirun
-            os.environ[_MPI_LOCAL_RANK] = os.environ["LOCAL_RANK"]
-        if ranks.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // ranks.local_size)))
-        _joined = replace(ranks, device=device)
+        _joined, _world = _find_ranks(placement, wants_gpu, patience), dist.group.WORLD
+    _configure_process(_joined, placement)
     return replace(_joined, heartbeat=Heartbeat())
 
 
 def leave() -> None:
-    global _joined
-    _joined = None
+    global _joined, _world, _interface
+    _joined = _world = _interface = None
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
+def _find_ranks(placement: Placement, wants_gpu: bool, patience: float) -> Ranks:
+    ranks, timeout = Ranks(dist.get_rank(), dist.get_world_size(), 1, torch.device("cpu")), timedelta(seconds=patience)
+    with _connecting(placement):
+        groups = [dist.new_group(backend="gloo", timeout=timeout) for _ in range(2 * (ranks.size > 1))]
+        ranks = replace(ranks, cpu_group=groups[0], background_group=groups[1]) if groups else ranks
+        hosts = ranks.gather(socket.gethostname())
+    for group in groups:
+        dist.distributed_c10d._set_pg_timeout(COLLECTIVE_TIMEOUT, group)
+    ranks = replace(ranks, hosts=hosts, local_size=placement.local_size or hosts.count(hosts[ranks.rank]))
+    with ranks.together():
+        device = take_gpu(placement.local_rank, ranks.local_size) if wants_gpu else ranks.device
+    ranks.require_same({"their devices": device.type}, "Leave out the hosts without a GPU, or set device: cpu.")
+    return replace(ranks, device=device)
+
+
+def _configure_process(ranks: Ranks, placement: Placement) -> None:
+    """On every call of `join`, since these settings are undone after each run."""
+    if ranks.device.type == "cuda":
+        torch.cuda.set_device(ranks.device)
+    # DeepSpeed takes its device from here.
+    os.environ["LOCAL_RANK"] = str(placement.local_rank if ranks.device.index is None else ranks.device.index)
+    if _MPI_LOCAL_RANK in os.environ:  # it asserts that the two agree, even for a launcher inside mpirun
+        os.environ[_MPI_LOCAL_RANK] = os.environ["LOCAL_RANK"]
+    if _interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface)
+    if ranks.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // ranks.local_size)))
+
+
 def _start_group(placement: Placement, backend: str, patience: float) -> None:
-    global _store, _meetings
+    global _store, _interface
     store: dist.Store
     if placement.size == 1:
         store, main_address = dist.HashStore(), "127.0.0.1"
     else:
-        _store, _meetings = _store or _open_store(placement, patience), _meetings + 1
-        store = dist.PrefixStore(f"pretrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_meetings}", _store)
+        _store, restarts = _store or _open_store(placement, patience), os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        store = dist.PrefixStore(f"pretrain/{restarts}/{next(_rendezvous_numbers)}", _store)
         with _connecting(placement):
-            main_address = _meet(store, placement, patience)
-    # Left alone, gloo listens wherever the host's own name points, which is often the loopback.
-    if interface := interface_towards(main_address):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            main_address = _rendezvous(store, placement, patience)
+    # By default, gloo listens wherever the host's own name points, which is often the loopback.
+    if _interface := interface_towards(main_address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface)
     with _connecting(placement):
         timeout = COLLECTIVE_TIMEOUT if backend == "nccl" else timedelta(seconds=patience)
         dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.size, timeout=timeout)
@@ -102,28 +118,28 @@ def _connecting(placement: Placement) -> Iterator[None]:
 
 def _open_store(placement: Placement, patience: float) -> dist.Store:
     is_server = placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    place, here = f"{placement.address}:{placement.port}", f"Rank {placement.rank} on {socket.gethostname()}"
+    address, here = f"{placement.address}:{placement.port}", f"Rank {placement.rank} on {socket.gethostname()}"
     try:
         if not is_server:
             _await_listener(placement, patience)
         timeout = timedelta(seconds=patience)
-        return _within(
+        return _connect_within(
             patience, lambda: dist.TCPStore(placement.address, placement.port, None, is_server, timeout, False)
         )
     except (RuntimeError, OSError) as error:
-        if "EADDRINUSE" in str(error):
+        if _PORT_IN_USE in str(error):
             raise UserError(
                 f"Port {placement.port} on {socket.gethostname()} is in use.",
                 "Choose another, with --master_port or MASTER_PORT.",
             ) from error
         raise UserError(
-            f"{here} did not reach rank 0 at {place} in {patience:g} s: {brief(error)}",
+            f"{here} did not reach rank 0 at {address} in {patience:g} s: {brief(error)}",
             "Check that rank 0 started, and MASTER_ADDR and the firewall. hang_timeout sets how long to wait.",
         ) from error
 
 
-def _within(seconds: float, connect: Callable[[], dist.Store]) -> dist.Store:
-    """The client waits for ever on a port that another program has."""
+def _connect_within(seconds: float, connect: Callable[[], dist.Store]) -> dist.Store:
+    """The client waits forever if another program listens on the port."""
     outcome: Future[dist.Store] = Future()
 
     def attempt() -> None:
@@ -151,8 +167,8 @@ def _await_listener(placement: Placement, patience: float) -> None:
             time.sleep(0.1)
 
 
-def _meet(store: dist.Store, placement: Placement, patience: float) -> str:
-    """Wait for all ranks. Gives rank 0's address as other hosts see it; at home its name may mean the loopback."""
+def _rendezvous(store: dist.Store, placement: Placement, patience: float) -> str:
+    """Wait for all ranks. Returns rank 0's address as other hosts see it: on its own host it may be the loopback."""
     keys = [f"arrived/{rank}" for rank in range(placement.size)]
     store.set(keys[placement.rank], json.dumps(resolve(placement.address)))
     deadline = time.monotonic() + patience

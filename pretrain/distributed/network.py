@@ -1,4 +1,4 @@
-"""Which way leads to the other hosts."""
+"""Finding the address and the network interface that reach the other hosts."""
 
 import ipaddress
 import socket
@@ -8,7 +8,7 @@ import psutil
 
 def resolve(host: str) -> str | None:
     try:
-        # PyTorch's transports are most at home on IPv4.
+        # PyTorch's transports work best over IPv4.
         return min(socket.getaddrinfo(host, None), key=lambda found: found[0] != socket.AF_INET)[4][0]  # type: ignore[return-value]
     except (OSError, UnicodeError):
         return None
@@ -23,7 +23,9 @@ def interface_towards(address: str) -> str | None:
     try:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((address, 9))
-            own = probe.getsockname()[0]
+            source = probe.getsockname()[0]
     except OSError:
         return None
-    return next((name for name, entries in psutil.net_if_addrs().items() if own in [e.address for e in entries]), None)
+    return next(
+        (name for name, entries in psutil.net_if_addrs().items() if source in [e.address for e in entries]), None
+    )

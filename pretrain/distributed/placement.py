@@ -1,4 +1,4 @@
-"""This process's place in a job, from the variables of whichever launcher started it."""
+"""This process's rank and its job's address, from the environment variables of whichever launcher started it."""
 
 import re
 from collections.abc import Mapping
@@ -57,8 +57,8 @@ def is_without_local_rank(variables: Mapping[str, str]) -> bool:
     """
     if "LOCAL_RANK" in variables or not {"RANK", "WORLD_SIZE"} <= variables.keys():
         return False
-    own = variables["RANK"], variables["WORLD_SIZE"]
-    return not any((variables.get(rank), variables.get(size)) == own for rank, size, _ in _LAUNCHERS[1:])
+    pair = variables["RANK"], variables["WORLD_SIZE"]
+    return not any((variables.get(rank), variables.get(size)) == pair for rank, size, _ in _LAUNCHERS[1:])
 
 
 def node_placement(variables: Mapping[str, str]) -> Placement:

@@ -19,7 +19,7 @@ class Heartbeat:
     """Signs of life for the watchdog."""
 
     position: int = 0
-    """Points passed that every rank passes. The others wait for the rank that is furthest behind."""
+    """Counts points in the code that every rank passes. In a hang, the others wait for the rank with the lowest."""
     work: int = 0
     """Grows with other useful work, such as writing a checkpoint's files."""
     is_watched: bool = False
@@ -33,9 +33,9 @@ class Ranks:
     device: torch.device
     hosts: Sequence[str] = ()
     """Each rank's host."""
-    channel: dist.ProcessGroup | None = None
-    """A group on the hosts' CPUs, so that agreeing never waits for a device. None for a lone rank."""
-    background_channel: dist.ProcessGroup | None = None
+    cpu_group: dist.ProcessGroup | None = None
+    """A gloo group, so that these collectives never wait for a device. None if there is only one rank."""
+    background_group: dist.ProcessGroup | None = None
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
 
     @property
@@ -57,7 +57,7 @@ class Ranks:
         if self.size == 1:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(totals, group=self.channel)
+        dist.all_reduce(totals, group=self.cpu_group)
         return totals.tolist()
 
     def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -72,17 +72,17 @@ class Ranks:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.channel)
+            dist.all_gather_object(values, value, group=self.cpu_group)
         return values
 
     def require_same(self, facts: Mapping[str, Any], remedy: str) -> None:
         everyone = self.gather(dict(facts))
         for name in dict.fromkeys(itertools.chain(*everyone)):
             values = [theirs.get(name) for theirs in everyone]
-            if odd := [rank for rank, value in enumerate(values) if value != values[0]]:
+            if differing := [rank for rank, value in enumerate(values) if value != values[0]]:
                 raise UserError(
                     f"The ranks differ in {name}: {values[0]} for {self.name([0])}, "
-                    f"but {values[odd[0]]} for {self.name(odd)}.",
+                    f"but {values[differing[0]]} for {self.name(differing)}.",
                     remedy,
                 )
 
@@ -101,12 +101,12 @@ class Ranks:
         if failure and len(failures) == self.size:
             raise failure
         for first in failures.values():
-            alike = [rank for rank, error in failures.items() if error.problem == first.problem]
-            raise type(first)(f"{first.problem} ({self.name(alike)})", first.remedy) from failure
+            same_problem = [rank for rank, error in failures.items() if error.problem == first.problem]
+            raise type(first)(f"{first.problem} ({self.name(same_problem)})", first.remedy) from failure
 
     def for_background(self) -> "Ranks":
-        """The same ranks on a channel of their own, for use from another thread."""
-        return replace(self, channel=self.background_channel)
+        """The same ranks with a separate process group, for use from another thread."""
+        return replace(self, cpu_group=self.background_group)
 
 
 ALONE = Ranks(rank=0, size=1, local_size=1, device=torch.device("cpu"), hosts=("localhost",))

@@ -1,4 +1,4 @@
-"""Ending a job in which a rank is gone or hangs, and naming that rank. A collective would wait for it for ever.
+"""Ending a job in which a rank is gone or hangs, and naming that rank. A collective would wait for it forever.
 
 Each rank posts a heartbeat in the job's store, and watches that of the next rank. Whoever finds a fault posts it, and
 every rank then prints it and exits.
@@ -23,19 +23,20 @@ from pretrain.errors import LOST_CONTACT, WATCHDOG_REMEDY, RunFailed, brief
 
 _BEAT_SECONDS = 1.0
 _VERDICT = "verdict"
+# gloo and NCCL report a lost peer as a plain RuntimeError.
 _GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
 
 _watches = itertools.count()
 
 
 def is_launched(ranks: Ranks) -> bool:
-    """A lone process without a launcher may be a notebook, or stand in a debugger, and so gets any time."""
+    """A single process without a launcher may be a notebook, or be paused in a debugger, so it has no time limit."""
     return ranks.size > 1 or "WORLD_SIZE" in os.environ
 
 
 @contextmanager
 def watched(ranks: Ranks, hang_timeout: float, note: Callable[[str], None]) -> Iterator[None]:
-    """`note` gets the last words. A rank counts as stuck only while `ranks.pulse.is_watched`."""
+    """`note` gets the error message before the exit. A rank can count as hung only while its heartbeat `is_watched`."""
     watchdog = _Watchdog(ranks, hang_timeout, note) if is_launched(ranks) else None
     try:
         yield
@@ -70,7 +71,7 @@ class _Watchdog:
             thread.start()
 
     def give_way(self) -> None:
-        """If the other rank left over a verdict, let that be printed."""
+        """If the other rank exited because of a verdict, let that be printed first."""
         time.sleep(1.5 * _BEAT_SECONDS)
         with self._ending:
             pass

@@ -52,7 +52,7 @@ class DeepSpeedJson:
     entries: dict[str, Any]
     """Without the entries that were "auto"."""
     automatic: frozenset[str] = frozenset()
-    """The dotted keys that were."""
+    """The dotted keys whose value was "auto"."""
 
     @classmethod
     def read(cls, setting: str | dict[str, Any]) -> "DeepSpeedJson":
@@ -102,7 +102,7 @@ class DeepSpeedJson:
         for key in _UNSUPPORTED:
             value = self.get(key)
             if value.get("enabled", bool(value)) if isinstance(value, dict) else value:
-                raise self.error(key, "is not supported: its results cannot be vouched for.", "Remove it.")
+                raise self.error(key, "is not supported: its results have not been checked.", "Remove it.")
         for section in ("offload_optimizer", "offload_param"):
             key = f"zero_optimization.{section}"
             if self.get(f"{key}.device") == "nvme" or self.get(f"{key}.ratio", 1) != 1:
@@ -122,7 +122,7 @@ def _load(name: str) -> tuple[str, dict[str, Any]]:
     try:
         entries = hjson.loads(text, object_pairs_hook=without_repeats)  # as DeepSpeed reads it
     except hjson.HjsonDecodeError as error:
-        raise UserError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).", "Mend it.") from None
+        raise UserError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).", "Fix it.") from None
     if not isinstance(entries, dict) or not text.strip():
         raise UserError(f"{name} is not a JSON object.", 'It should look like {"zero_optimization": {"stage": 1}}.')
     return name, entries

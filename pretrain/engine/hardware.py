@@ -1,4 +1,4 @@
-"""What the machine really has."""
+"""The machine's fastest precision and its memory."""
 
 import resource
 from pathlib import Path
@@ -35,7 +35,7 @@ def spare_host_memory(local_ranks: int) -> int:
 
 
 def memory_per_rank(device: torch.device, local_ranks: int) -> int:
-    """The size, not what is free just now: a resumed run has to make the same choices."""
+    """The total, not what is free just now: a resumed run has to make the same choices."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return host_memory() // local_ranks

@@ -1,15 +1,17 @@
-"""Filling an experiment's open keys from the DeepSpeed JSON, then from the defaults."""
+"""Filling an experiment's unset keys from the DeepSpeed JSON, then from the defaults."""
 
+import copy
 import math
 from typing import Any
 
 from pretrain.config.experiment import Experiment
 from pretrain.engine.deepspeed_json import DeepSpeedJson
-from pretrain.errors import UserError, suggest
+from pretrain.errors import suggest
 
 DEEPSPEED_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-"""Each with our schedule of the same shape, which does not contradict it."""
+"""DeepSpeed's schedulers, each with our schedule of the same shape, which an experiment may name alongside it."""
 
+_KEEP_ONE = 'Remove one, or write "auto".'
 _DEFAULTS = {
     "optimizer.name": "adamw",
     "optimizer.lr": 5e-4,
@@ -25,8 +27,9 @@ _OPTIMIZER_PARAMS = """
 """.split()
 
 
-def reconcile(experiment: Experiment, json_file: DeepSpeedJson, num_ranks: int) -> None:
-    """Changes `experiment` in place."""
+def merge_json(original: Experiment, json_file: DeepSpeedJson, num_ranks: int) -> Experiment:
+    """A copy of the experiment with its unset keys filled in."""
+    experiment = copy.deepcopy(original)
     merger = _Merger(experiment, json_file)
     merger.take_batch(num_ranks)
     if "optimizer" in json_file.entries:
@@ -39,6 +42,7 @@ def reconcile(experiment: Experiment, json_file: DeepSpeedJson, num_ranks: int) 
         merger.default("batch.sequences", 32)
     if experiment.steps is None and experiment.tokens is None:
         merger.default("epochs", 1)
+    return experiment
 
 
 def gives_batch_per_rank(json_file: DeepSpeedJson) -> bool:
@@ -67,16 +71,16 @@ class _Merger:
         self._origins: dict[str, str] = {}
 
     def default(self, key: str, value: Any) -> None:
-        if getattr(*self._place(key)) is None:
-            setattr(*self._place(key), value)
+        if getattr(*self._section_and_name(key)) is None:
+            setattr(*self._section_and_name(key), value)
 
     def take(self, key: str, json_key: str, value: Any) -> None:
         if value is None:
             return
         self.default(key, value)
-        if (own := getattr(*self._place(key))) != value:
+        if (current := getattr(*self._section_and_name(key))) != value:
             origin = self._origins.get(key, f"the experiment's {key}")
-            raise self._json.error(json_key, f"gives {value}, but {origin} is {own}.", 'Remove one, or write "auto".')
+            raise self._json.error(json_key, f"gives {value}, but {origin} is {current}.", _KEEP_ONE)
         self._origins.setdefault(key, f"its {json_key}")
 
     def take_batch(self, num_ranks: int) -> None:
@@ -85,18 +89,15 @@ class _Merger:
             json_file.number(key, least=1, whole=True)
             for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
         )
-        is_open = total is None and batch.sequences is None and batch.tokens is None
+        is_unset = total is None and batch.sequences is None and batch.tokens is None
         sizes = {"train_batch_size": total}
-        if micro and (steps or is_open):
+        if micro and (steps or is_unset):
             product = f"train_micro_batch_size_per_gpu x gradient_accumulation_steps x {num_ranks} ranks"
             sizes[product] = micro * (steps or 1) * num_ranks
         for json_key, size in sizes.items():
             if size and batch.tokens is not None:
-                raise json_file.error(
-                    json_key,
-                    f"gives {size} sequences, but the experiment's batch.tokens is {batch.tokens}.",
-                    'Remove one, or write "auto".',
-                )
+                problem = f"gives {size} sequences, but the experiment's batch.tokens is {batch.tokens}."
+                raise json_file.error(json_key, problem, _KEEP_ONE)
             self.take("batch.sequences", json_key, size)
 
     def take_optimizer(self) -> None:
@@ -119,7 +120,7 @@ class _Merger:
         if betas is not None and not (isinstance(betas, list) and all(isinstance(b, int | float) for b in betas)):
             raise json_file.error("optimizer.params.betas", f"is {betas!r}.", "Give two numbers, as in [0.9, 0.999].")
         self.take("optimizer.betas", "optimizer.params.betas", betas)
-        # Under DeepSpeed, such a schedule replaces the optimizer's own rate.
+        # Under DeepSpeed, such a schedule replaces the optimizer's current learning rate.
         is_replaced = self._json.get("scheduler.params.warmup_max_lr") is not None
         for name in ("eps", "weight_decay", "momentum", *([] if is_replaced else ["lr"])):
             self.take(f"optimizer.{name}", f"optimizer.params.{name}", json_file.number(f"optimizer.params.{name}"))
@@ -143,13 +144,10 @@ class _Merger:
             self.default("schedule.warmup", 1000)
         total = json_file.number("scheduler.params.total_num_steps", least=1, whole=True)
         if total and (experiment.epochs is not None or experiment.tokens is not None):
-            raise UserError(
-                f"{json_file.name}: scheduler.params.total_num_steps is {total}, but the experiment sets "
-                f"{'epochs' if experiment.tokens is None else 'tokens'}.",
-                'Remove one, or write "auto".',
-            )
+            problem = f"is {total}, but the experiment sets {'epochs' if experiment.tokens is None else 'tokens'}."
+            raise json_file.error("scheduler.params.total_num_steps", problem, _KEEP_ONE)
         self.take("steps", "scheduler.params.total_num_steps", total)
 
-    def _place(self, key: str) -> tuple[Any, str]:
+    def _section_and_name(self, key: str) -> tuple[Any, str]:
         section, _, name = key.rpartition(".")
         return getattr(self._experiment, section) if section else self._experiment, name

@@ -1,4 +1,4 @@
-"""The factor that lifts fp16 gradients clear of underflow. Its settings mean what DeepSpeed's do."""
+"""The loss scale, which keeps fp16 gradients from underflowing. Its settings mean the same as DeepSpeed's."""
 
 from dataclasses import dataclass
 
@@ -7,18 +7,18 @@ from dataclasses import dataclass
 class LossScale:
     value: float
     window: int | None = None
-    """Clean steps in a row after which the scale doubles. None for a static scale."""
+    """The number of consecutive steps without overflow after which the scale doubles. None for a static scale."""
     hysteresis: int = 1
-    """The overflow, counted since the scale last rose, from which each one halves it."""
+    """The scale halves at each overflow from this one on, counted since the scale last rose."""
     consecutive: bool = False
-    """Count only overflows in a row."""
-    least: float = 1.0
+    """Count only consecutive overflows."""
+    minimum: float = 1.0
     clean_steps: int = 0
     overflows: int = 0
 
     @property
     def can_fall(self) -> bool:
-        return self.window is not None and self.value > self.least
+        return self.window is not None and self.value > self.minimum
 
     def update(self, overflowed: bool) -> None:
         if self.window is None:
@@ -27,7 +27,7 @@ class LossScale:
             self.clean_steps = 0
             self.overflows += 1
             if self.overflows >= self.hysteresis:
-                self.value = max(self.value / 2, self.least)
+                self.value = max(self.value / 2, self.minimum)
             return
         self.clean_steps += 1
         if self.consecutive:

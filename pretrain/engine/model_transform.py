@@ -1,4 +1,4 @@
-"""What a run asks of something that changes its model while it trains. This one changes nothing."""
+"""The interface for changing a model while it trains, as compression does. The base class changes nothing."""
 
 from collections.abc import Iterable
 
@@ -11,28 +11,28 @@ Weights = dict[str, torch.Tensor]
 
 
 class ModelTransform:
-    """All ranks call each method, but for `unwrap`."""
+    """All ranks call every method except `unwrap`."""
 
     def wrap(self, model: transformers.PreTrainedModel) -> None:
         """Change the stock model in place, before the engine gets it."""
 
     def plan(self, steps: int) -> str | None:
-        """Fit in with a run of about this many steps. Returns what the user should know of that."""
+        """Adapt to a run of about this many steps. Returns a message for the user, if there is one."""
         return None
 
     def before_step(self, step: int, state: ShardedState) -> None:
         """`step` counts from 1."""
 
     def figures(self, state: ShardedState) -> dict[str, float]:
-        """For a logged step's line."""
+        """Extra metrics for a logged step."""
         return {}
 
     def slices(self) -> Iterable[Slice]:
-        """This rank's share of what a checkpoint must hold, besides parameters."""
+        """This rank's shard of what a checkpoint must hold, besides parameters."""
         return ()
 
     def restore(self, source: TensorSource, step: int) -> None:
-        """Take up what `slices` gave after that step."""
+        """Load what `slices` returned after that step."""
 
     def unwrap(
         self, config: transformers.PreTrainedConfig, weights: Weights

@@ -12,12 +12,12 @@ from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.engine.json_merge import DEEPSPEED_SCHEDULES
 from pretrain.errors import UserError, brief, look_up
 
-_POLYNOMIAL_LAST_RATE = 1e-7
+_POLYNOMIAL_FINAL_LR = 1e-7
 
 
 @dataclass(frozen=True)
-class Moment:
-    """Where an update stands. The first four are in the unit of the run's length."""
+class SchedulePoint:
+    """An update's position in the schedule. The first four fields are in the unit of the run's length."""
 
     now: float
     total: float
@@ -39,62 +39,62 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Shape:
-    factor: Callable[[Moment], float]
-    """The share of the peak rate, after the warm-up."""
+class Curve:
+    factor: Callable[[SchedulePoint], float]
+    """The fraction of the peak learning rate, after the warm-up."""
     warmup_from: float = 0.0
     default_decay: float = 0.0
 
 
-def _half_cosine(share: float) -> float:
-    return (1 + math.cos(math.pi * share)) / 2
+def _half_cosine(fraction: float) -> float:
+    return (1 + math.cos(math.pi * fraction)) / 2
 
 
-def _polynomial(at: Moment) -> float:
-    last = min(1.0, _POLYNOMIAL_LAST_RATE / at.peak) if at.peak else 0.0
+def _polynomial(at: SchedulePoint) -> float:
+    last = min(1.0, _POLYNOMIAL_FINAL_LR / at.peak) if at.peak else 0.0
     return last + (1 - last) * (1 - at.after_warmup) ** at.power
 
 
 SCHEDULES = {
-    "linear": Shape(lambda at: 1 - at.after_warmup),
-    "cosine": Shape(lambda at: _half_cosine(at.after_warmup)),
-    "cosine_with_restarts": Shape(lambda at: _half_cosine(at.cycles * at.after_warmup % 1) * (at.after_warmup < 1)),
-    "polynomial": Shape(_polynomial),
-    "constant": Shape(lambda at: 1.0, warmup_from=1.0),
-    "constant_with_warmup": Shape(lambda at: 1.0),
-    "inverse_sqrt": Shape(lambda at: math.sqrt(at.warmup / at.now)),
-    "tri_stage": Shape(lambda at: 0.05**at.into_decay, warmup_from=0.01, default_decay=0.5),
-    "wsd": Shape(lambda at: 1 - at.into_decay, default_decay=0.1),
+    "linear": Curve(lambda at: 1 - at.after_warmup),
+    "cosine": Curve(lambda at: _half_cosine(at.after_warmup)),
+    "cosine_with_restarts": Curve(lambda at: _half_cosine(at.cycles * at.after_warmup % 1) * (at.after_warmup < 1)),
+    "polynomial": Curve(_polynomial),
+    "constant": Curve(lambda at: 1.0, warmup_from=1.0),
+    "constant_with_warmup": Curve(lambda at: 1.0),
+    "inverse_sqrt": Curve(lambda at: math.sqrt(at.warmup / at.now)),
+    "tri_stage": Curve(lambda at: 0.05**at.into_decay, warmup_from=0.01, default_decay=0.5),
+    "wsd": Curve(lambda at: 1 - at.into_decay, default_decay=0.1),
 }
 
 
 class Schedule:
     def __init__(self, experiment: Experiment, length: Duration) -> None:
         self._config, self._peak, self._length = experiment.schedule, experiment.optimizer.lr or 0.0, length
-        self._shape = look_up(SCHEDULES, str(self._config.name), "schedule.name")
-        decay = self._shape.default_decay if self._config.decay is None else self._config.decay
+        self._curve = look_up(SCHEDULES, str(self._config.name), "schedule.name")
+        decay = self._curve.default_decay if self._config.decay is None else self._config.decay
         self._warmup = Duration.parse(self._config.warmup or 0, "schedule.warmup").within(length)
         self._decay = Duration.parse(decay, "schedule.decay").within(length)
         if self._config.name == "inverse_sqrt" and not self._warmup.amount:
             raise UserError("schedule.warmup is 0, but inverse_sqrt falls from the end of it.", "Give it a length.")
-        if self._decay.amount and not self._shape.default_decay:
+        if self._decay.amount and not self._curve.default_decay:
             raise UserError(
                 f"schedule.decay has no effect on the schedule {self._config.name}.", "Remove it, or use wsd."
             )
 
     def oddity(self) -> str | None:
-        """Allowed, since a trial run is often shorter than its recipe's warm-up."""
+        """A warning and not an error, since a trial run is often shorter than its recipe's warm-up."""
         phases = [phase.amount for phase in (self._warmup, self._decay) if phase.unit == self._length.unit]
-        if self._shape.warmup_from < 1 and sum(phases) > self._length.amount:
+        if self._curve.warmup_from < 1 and sum(phases) > self._length.amount:
             return f"The schedule's warm-up and decay take longer than the run, which is {self._length}"
         return None
 
     def __call__(self, done: Progress) -> float:
-        """The rate for the step that follows `done`."""
+        """The learning rate for the step that follows `done`."""
         if not self._warmup.is_over(done):
-            start = self._shape.warmup_from
+            start = self._curve.warmup_from
             return self._peak * (start + (1 - start) * self._warmup.fraction(done))
-        moment = Moment(
+        point = SchedulePoint(
             now=self._length.elapsed(done),
             total=self._length.amount,
             warmup=self._warmup.amount_in(self._length, done),
@@ -104,21 +104,15 @@ class Schedule:
             power=self._config.power,
             decay_from_start=self._config.decay_from_start,
         )
-        return self._peak * self._shape.factor(moment)
+        return self._peak * self._curve.factor(point)
 
 
 def make_schedule(
-    experiment: Experiment, json_file: DeepSpeedJson, length: Duration, expected_steps: int
-) -> Callable[[Progress], float]:
-    if experiment.schedule.name not in DEEPSPEED_SCHEDULES:
-        return Schedule(experiment, length)
-    return _deepspeed_schedule(experiment, json_file, length, expected_steps)
-
-
-def _deepspeed_schedule(
     experiment: Experiment, json_file: DeepSpeedJson, length: Duration, steps: int
 ) -> Callable[[Progress], float]:
-    """DeepSpeed's own class, so that a user's JSON gives the rates that it gave before."""
+    """A scheduler in a user's JSON runs as DeepSpeed's own class, and so gives the same learning rates."""
+    if experiment.schedule.name not in DEEPSPEED_SCHEDULES:
+        return Schedule(experiment, length)
     from deepspeed.runtime import lr_schedules
 
     name, peak = str(experiment.schedule.name), experiment.optimizer.lr or 0.0
@@ -133,11 +127,11 @@ def _deepspeed_schedule(
     try:
         scheduler = getattr(lr_schedules, name)(torch.optim.SGD([torch.zeros(1)], lr=peak), **params)
     except (TypeError, ValueError) as error:
-        raise json_file.error("scheduler.params", f"are refused: {brief(error)}", "Mend them.") from error
+        raise json_file.error("scheduler.params", f"are refused: {brief(error)}", "Fix them.") from error
 
-    def rate(done: Progress) -> float:
-        # By the share that is done, since `steps` may be an estimate. DeepSpeed's count lags an update behind.
+    def learning_rate(done: Progress) -> float:
+        # By the fraction that is done, since `steps` may be an estimate. DeepSpeed's count lags an update behind.
         scheduler.last_batch_iteration = round(length.fraction(done) * steps, 6) - 1
         return float(scheduler.get_lr()[0])
 
-    return rate
+    return learning_rate

@@ -1,4 +1,4 @@
-"""From a user's JSON to what DeepSpeed is given: each setting that would train wrongly is mended or refused."""
+"""From a user's JSON to what DeepSpeed is given: each setting that would train wrongly is fixed or refused."""
 
 import copy
 import itertools
@@ -11,21 +11,22 @@ import torch
 from pretrain.config.experiment import Experiment
 from pretrain.distributed import Ranks
 from pretrain.engine.deepspeed_import import load_deepspeed
+from pretrain.engine.deepspeed_internals import config_error
 from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.engine.hardware import fastest_dtype
-from pretrain.engine.json_merge import accumulation, reconcile
+from pretrain.engine.json_merge import accumulation, merge_json
 from pretrain.engine.loss_scale import LossScale
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.errors import UserError, brief, look_up
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
-_PASSED_ON = "comms_logger communication_data_type disable_python_gc flops_profiler timers zero_optimization".split()
+_FORWARDED = "comms_logger communication_data_type disable_python_gc flops_profiler timers zero_optimization".split()
 _HPZ = "zero_optimization.zero_hpz_partition_size"
 # DeepSpeed's own default, 500 million, is larger than these models, and so never overlaps with the backward pass.
 _BUCKET_ELEMENTS = 50_000_000
-# Each bf16 gradient joins the fp32 ones while it is in the cache, and is freed.
-_AT_ONCE = {"immediate_grad_update": True}
+# Each bf16 gradient is added to the fp32 ones while it is in the cache, and is freed.
+_IMMEDIATE_UPDATE = {"immediate_grad_update": True}
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class EngineSettings:
     stage: int
     dtype: torch.dtype
     autocast: bool
-    """The weights stay in fp32, and only the products run in `dtype`."""
+    """The weights stay in fp32, and only the matmuls run in `dtype`."""
     clipping: float
     accumulation: int | None
     activation_checkpointing: bool
@@ -45,47 +46,9 @@ class EngineSettings:
 
     @classmethod
     def resolve(cls, experiment: Experiment, ranks: Ranks, fastest: torch.dtype | None = None) -> "EngineSettings":
-        """Also fills the experiment's open keys. A plan gives `fastest`, and then no device is touched."""
-        own_json = None if experiment.deepspeed is None else DeepSpeedJson.read(experiment.deepspeed)
-        json_file = own_json or DeepSpeedJson("deepspeed", {}, frozenset({"bf16.enabled", "fp16.enabled"}))
-        reconcile(experiment, json_file, ranks.size)
-        optimizer = str(experiment.optimizer.name)
-        kind = look_up(OPTIMIZERS, optimizer, "optimizer.name")
-        needs_whole = kind.needs_whole_tensors
-        if experiment.optimizer.independent_decay and not kind.decays_apart:
-            raise UserError(
-                f"optimizer.independent_decay is set, but {optimizer} makes the decay a part of its update.",
-                "Leave it out, or use adamw.",
-            )
-        dtype, autocast = _precision(json_file, ranks.device, fastest or fastest_dtype(ranks.device))
-        is_worth_zero = ranks.size > 1 or dtype != torch.float32
-        default_stage = int(not own_json and not needs_whole and is_worth_zero)
-        stage = json_file.number("zero_optimization.stage", default_stage, whole=True)
-        if stage > 3:
-            raise json_file.error("zero_optimization.stage", f"is {stage}.", "ZeRO has stages 0 to 3.")
-        if stage and needs_whole:
-            raise json_file.error(
-                "zero_optimization.stage",
-                f"is {stage}, but {optimizer} works on whole matrices, and ZeRO would hand it flat slices.",
-                "Use stage 0 (ds_configs/zero0.json), or the optimizer stable_adamw or lamb.",
-            )
-        settings = cls(
-            json_file=json_file,
-            stage=stage,
-            dtype=dtype,
-            # DeepSpeed's own half precision is wrong on stage 0, and its fp16 autocast on the others.
-            autocast=dtype != torch.float32 and (stage == 0 or (autocast and dtype == torch.bfloat16)),
-            clipping=json_file.number("gradient_clipping", 1.0),
-            accumulation=accumulation(experiment, json_file, ranks.size),
-            activation_checkpointing=experiment.model.activation_checkpointing
-            or any(value is True for value in json_file.get("activation_checkpointing", {}).values()),
-            weight_group=ranks.local_size
-            if _HPZ in json_file.automatic
-            else json_file.number(_HPZ, 1, whole=True) or 1,
-        )
-        settings._check(ranks)
-        if not fastest:
-            settings._check_on_device(ranks)
+        """`resolve_settings`, changing the experiment in place."""
+        resolved, settings = resolve_settings(experiment, ranks, fastest)
+        vars(experiment).update(vars(resolved))
         return settings
 
     @property
@@ -111,11 +74,11 @@ class EngineSettings:
             window=self.json_file.number("fp16.loss_scale_window", 1000, least=1, whole=True),
             hysteresis=self.json_file.number("fp16.hysteresis", 2, least=1, whole=True),
             consecutive=self.json_file.flag("fp16.consecutive_hysteresis"),
-            least=self.json_file.number("fp16.min_loss_scale", 1.0) or 1.0,
+            minimum=self.json_file.number("fp16.min_loss_scale", 1.0) or 1.0,
         )
 
     def for_deepspeed(self) -> dict[str, Any]:
-        entries = {key: copy.deepcopy(value) for key, value in self.json_file.entries.items() if key in _PASSED_ON}
+        entries = {key: copy.deepcopy(value) for key, value in self.json_file.entries.items() if key in _FORWARDED}
         zero = entries.setdefault("zero_optimization", {})
         zero |= {"stage": self.stage, "compute_grad_norm": True, "zero_hpz_partition_size": self.weight_group}
         # With this reordering, DeepSpeed's map from its flat slices back to the parameters is wrong.
@@ -127,12 +90,12 @@ class EngineSettings:
         entries.setdefault("communication_data_type", "fp32")
         entries.setdefault("timers", {"throughput": {"enabled": False}})  # it would wait for the device
         if self.dtype != torch.float32 and not self.autocast:
-            # The scale is steered from outside: DeepSpeed raises its own before it has unscaled the step's gradients.
+            # The scale is set from outside: DeepSpeed raises its own before it has unscaled the step's gradients.
             is_fp16 = self.dtype == torch.float16
-            entries[DTYPE_NAMES[self.dtype]] = {"enabled": True} | ({"loss_scale": 1} if is_fp16 else _AT_ONCE)
+            entries[DTYPE_NAMES[self.dtype]] = {"enabled": True} | ({"loss_scale": 1} if is_fp16 else _IMMEDIATE_UPDATE)
             entries["data_types"] = {"grad_accum_dtype": self.json_file.get("data_types.grad_accum_dtype", "fp32")}
         return entries | {
-            # Batches are divided, and their boundaries set, step by step.
+            # We split each batch, and set the accumulation boundary, ourselves.
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": self.clipping if self.stage else 0.0,
@@ -155,7 +118,7 @@ class EngineSettings:
         runs = {len(list(run)) for _, run in itertools.groupby(ranks.hosts)}
         if ranks.size % self.weight_group or (_HPZ in json_file.automatic and runs != {self.weight_group}):
             raise json_file.error(
-                _HPZ, "needs groups of one size.", "Give each host as many ranks, numbered in a row, or remove it."
+                _HPZ, "needs groups of one size.", "Give each host the same number of consecutive ranks, or remove it."
             )
 
     def _check_on_device(self, ranks: Ranks) -> None:
@@ -165,14 +128,57 @@ class EngineSettings:
         if self.dtype != torch.float32 and fastest_dtype(ranks.device) not in (self.dtype, torch.bfloat16):
             log.warning("This %s emulates %s, which is many times slower", ranks.device.type, DTYPE_NAMES[self.dtype])
         self.loss_scale()
-        configs = load_deepspeed(ranks.device).runtime.config
-        try:
-            configs.get_float16_config(json_file.entries)
-            configs.get_bfloat16_config(json_file.entries)
-            configs.DeepSpeedConfig(self.for_deepspeed())
-        except (ValueError, TypeError, AssertionError, configs.DeepSpeedConfigError) as error:
+        if error := config_error(load_deepspeed(ranks.device), json_file.entries, self.for_deepspeed()):
             cause = brief(error).partition(" [type=")[0]
-            raise UserError(f"{json_file.name}: DeepSpeed refuses it: {cause}", "Mend or remove that entry.") from error
+            raise UserError(f"{json_file.name}: DeepSpeed refuses it: {cause}", "Fix or remove that entry.") from error
+
+
+def resolve_settings(
+    experiment: Experiment, ranks: Ranks, fastest: torch.dtype | None = None
+) -> tuple[Experiment, EngineSettings]:
+    """A copy of the experiment with its unset keys filled in, and the engine's settings.
+
+    A plan passes the `fastest` dtype of the planned hardware, and then no device is touched.
+    """
+    user_json = None if experiment.deepspeed is None else DeepSpeedJson.read(experiment.deepspeed)
+    json_file = user_json or DeepSpeedJson("deepspeed", {}, frozenset({"bf16.enabled", "fp16.enabled"}))
+    experiment = merge_json(experiment, json_file, ranks.size)
+    optimizer = str(experiment.optimizer.name)
+    kind = look_up(OPTIMIZERS, optimizer, "optimizer.name")
+    needs_whole = kind.needs_whole_tensors
+    if experiment.optimizer.independent_decay and not kind.has_decoupled_decay:
+        raise UserError(
+            f"optimizer.independent_decay is set, but {optimizer} makes the decay a part of its update.",
+            "Leave it out, or use adamw.",
+        )
+    dtype, autocast = _precision(json_file, ranks.device, fastest or fastest_dtype(ranks.device))
+    is_worth_zero = ranks.size > 1 or dtype != torch.float32
+    default_stage = int(not user_json and not needs_whole and is_worth_zero)
+    stage = json_file.number("zero_optimization.stage", default_stage, whole=True)
+    if stage > 3:
+        raise json_file.error("zero_optimization.stage", f"is {stage}.", "ZeRO has stages 0 to 3.")
+    if stage and needs_whole:
+        raise json_file.error(
+            "zero_optimization.stage",
+            f"is {stage}, but {optimizer} works on whole matrices, and ZeRO would give it flat slices.",
+            "Use stage 0 (ds_configs/zero0.json), or the optimizer stable_adamw or lamb.",
+        )
+    settings = EngineSettings(
+        json_file=json_file,
+        stage=stage,
+        dtype=dtype,
+        # DeepSpeed's own half precision is wrong on stage 0, and its fp16 autocast on the others.
+        autocast=dtype != torch.float32 and (stage == 0 or (autocast and dtype == torch.bfloat16)),
+        clipping=json_file.number("gradient_clipping", 1.0),
+        accumulation=accumulation(experiment, json_file, ranks.size),
+        activation_checkpointing=experiment.model.activation_checkpointing
+        or any(value is True for value in json_file.get("activation_checkpointing", {}).values()),
+        weight_group=ranks.local_size if _HPZ in json_file.automatic else json_file.number(_HPZ, 1, whole=True) or 1,
+    )
+    settings._check(ranks)
+    if not fastest:
+        settings._check_on_device(ranks)
+    return experiment, settings
 
 
 def _precision(json_file: DeepSpeedJson, device: torch.device, fastest: torch.dtype) -> tuple[torch.dtype, bool]:

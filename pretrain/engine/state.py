@@ -1,4 +1,4 @@
-"""The weights and the optimizer's state by parameter name, free of how ranks divide them."""
+"""The weights and the optimizer's state by parameter name, independent of how ZeRO partitions them."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 
 from pretrain.distributed import Ranks
-from pretrain.engine.partitions import FlatPartition, refresh_model
+from pretrain.engine.deepspeed_internals import refresh_model, torch_optimizer
+from pretrain.engine.partitions import FlatPartition
 from pretrain.errors import UserError
 
 WEIGHT = "weight"
@@ -42,86 +43,84 @@ class InMemory:
 
 
 class ShardedState:
-    def __init__(self, slabs: list[FlatPartition], engine: Any, stage: int, ranks: Ranks) -> None:
-        self._slabs, self._stage, self._ranks = slabs, stage, ranks
-        self._wrapper, self._optimizer = engine.optimizer, engine.basic_optimizer
+    def __init__(self, partitions: list[FlatPartition], engine: Any, stage: int, ranks: Ranks) -> None:
+        self._partitions, self._stage, self._ranks = partitions, stage, ranks
+        self._zero_optimizer, self._optimizer = engine.optimizer, torch_optimizer(engine)
 
     def slices(self) -> Iterator[Slice]:
-        """This rank's share, as views. Over all ranks, each value comes once."""
-        for slab in self._slabs:
-            state = self._optimizer.state.get(slab.tensor, {})
+        """This rank's shard, as views. Across the ranks, each value appears once."""
+        for partition in self._partitions:
+            state = self._optimizer.state.get(partition.tensor, {})
             tensors = {kind: value for kind, value in state.items() if torch.is_tensor(value) and value.dim()}
-            for kind, tensor in ({WEIGHT: slab.tensor} | tensors).items():
-                for part in self._slices_of(slab, kind, tensor.detach()):
-                    if len(part.values):
-                        yield part
+            for kind, tensor in ({WEIGHT: partition.tensor} | tensors).items():
+                yield from (part for part in self._slices_of(partition, kind, tensor.detach()) if len(part.values))
 
     @torch.no_grad()
     def check_layout(self, source: TensorSource, dtype: torch.dtype) -> None:
         """A wrong map of the slices would train well, and scramble every checkpoint and the exported model."""
         with self._ranks.together():
-            for slab in self._slabs if self._stage else ():
-                for piece in slab.pieces:
-                    some = slice(None, None, 1 + piece.count // _VALUES_TO_CHECK)
-                    expected = source.read(f"{WEIGHT}/{piece.name}", piece.start, piece.count)[some].to(dtype).float()
-                    found = piece.of(slab.tensor)[some].cpu()
-                    # Other hosts' CPUs may round the first weights differently, and rank 0's are broadcast.
+            for partition in self._partitions if self._stage else ():
+                for span in partition.spans:
+                    sample = slice(None, None, 1 + span.count // _VALUES_TO_CHECK)
+                    expected = source.read(f"{WEIGHT}/{span.name}", span.start, span.count)[sample].to(dtype).float()
+                    found = span.of(partition.tensor)[sample].cpu()
+                    # Other hosts' CPUs may round the initial weights differently, and rank 0's are broadcast.
                     if not torch.allclose(found, expected, rtol=0.02, atol=1e-5, equal_nan=True):
                         raise UserError(
-                            f"DeepSpeed's slice of {piece.name} does not hold this rank's weights.",
+                            f"DeepSpeed's slice of {span.name} does not hold this rank's weights.",
                             "Give every host the same model, and remove unusual keys from zero_optimization.",
                         )
 
     @torch.no_grad()
     def load_weights(self, source: TensorSource) -> None:
-        for slab in self._slabs:
-            self._fill(slab, slab.tensor, WEIGHT, source)
-        refresh_model(self._wrapper, self._stage)
+        for partition in self._partitions:
+            self._fill(partition, partition.tensor, WEIGHT, source)
+        refresh_model(self._zero_optimizer, self._stage)
 
     @torch.no_grad()
     def load_optimizer(self, source: TensorSource, updates: int) -> None:
         self._optimizer.state.clear()
         kinds = {key.partition("/")[0] for key in source.shapes} - {WEIGHT}
-        for slab in self._slabs:
+        for partition in self._partitions:
             state = {}
             for kind in sorted(kinds):
-                if shape := source.shapes.get(f"{kind}/{slab.pieces[0].name}"):
-                    state[kind] = slab.tensor.new_zeros(slab.tensor.shape if self._stage else shape)
-                    self._fill(slab, state[kind], kind, source)
+                if shape := source.shapes.get(f"{kind}/{partition.spans[0].name}"):
+                    state[kind] = partition.tensor.new_zeros(partition.tensor.shape if self._stage else shape)
+                    self._fill(partition, state[kind], kind, source)
             if state:
-                device = slab.tensor.device if self._optimizer.defaults.get("fused") else "cpu"
-                self._optimizer.state[slab.tensor] = state | {"step": torch.tensor(float(updates), device=device)}
+                device = partition.tensor.device if self._optimizer.defaults.get("fused") else "cpu"
+                self._optimizer.state[partition.tensor] = state | {"step": torch.tensor(float(updates), device=device)}
 
     def gather_weights(self) -> dict[str, torch.Tensor]:
-        """The whole fp32 weights on the main rank, and nothing on the others."""
+        """The full fp32 weights on the main rank, and nothing on the others."""
         return self.gather(WEIGHT, lambda _: True)
 
     @torch.no_grad()
     def gather(self, kind: str, is_wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
-        """Likewise, for some parameters, their weights or a kind of optimizer state: zeros, where there is none."""
+        """The wanted parameters' weights, or one kind of their optimizer state, on the main rank. Absent state is 0."""
         found = {}
-        for slab in self._slabs:
-            tensor = slab.tensor if kind == WEIGHT else self._optimizer.state.get(slab.tensor, {}).get(kind)
-            for piece in (piece for piece in slab.pieces if is_wanted(piece.name)):
-                whole = slab.tensor.new_zeros(piece.whole_count)
+        for partition in self._partitions:
+            tensor = partition.tensor if kind == WEIGHT else self._optimizer.state.get(partition.tensor, {}).get(kind)
+            for span in (span for span in partition.spans if is_wanted(span.name)):
+                full = partition.tensor.new_zeros(span.full_size)
                 if tensor is not None:
-                    whole[piece.start : piece.start + piece.count] = piece.of(tensor)
-                whole = self._ranks.sum_on_device(whole) if self._stage else whole
+                    full[span.start : span.start + span.count] = span.of(tensor)
+                full = self._ranks.sum_on_device(full) if self._stage else full
                 if self._ranks.is_main:
-                    found[piece.name] = whole.view(piece.shape).cpu()
+                    found[span.name] = full.view(span.shape).cpu()
         return found
 
-    def _slices_of(self, slab: FlatPartition, kind: str, tensor: torch.Tensor) -> Iterator[Slice]:
+    def _slices_of(self, partition: FlatPartition, kind: str, tensor: torch.Tensor) -> Iterator[Slice]:
         if self._stage:
-            yield from (Slice(f"{kind}/{p.name}", p.shape, p.start, p.of(tensor)) for p in slab.pieces)
+            yield from (Slice(f"{kind}/{p.name}", p.shape, p.start, p.of(tensor)) for p in partition.spans)
             return
         # Every rank has all of it, so each takes a part of the writing.
         size = math.ceil(tensor.numel() / self._ranks.size)
-        start = self._ranks.rank * size
-        yield Slice(f"{kind}/{slab.pieces[0].name}", tuple(tensor.shape), start, tensor.view(-1)[start : start + size])
+        start, name = self._ranks.rank * size, partition.spans[0].name
+        yield Slice(f"{kind}/{name}", tuple(tensor.shape), start, tensor.view(-1)[start : start + size])
 
-    def _fill(self, slab: FlatPartition, tensor: torch.Tensor, kind: str, source: TensorSource) -> None:
-        for piece in slab.pieces:
-            target = piece.of(tensor) if self._stage else tensor.view(-1)
+    def _fill(self, partition: FlatPartition, tensor: torch.Tensor, kind: str, source: TensorSource) -> None:
+        for span in partition.spans:
+            target = span.of(tensor) if self._stage else tensor.view(-1)
             if len(target):
-                target.copy_(source.read(f"{kind}/{piece.name}", piece.start, len(target)))
+                target.copy_(source.read(f"{kind}/{span.name}", span.start, len(target)))

@@ -1,4 +1,4 @@
-"""Splitting a step's time without making the host wait for the device."""
+"""Timing the phases of a step without making the host wait for the device."""
 
 import time
 from collections import defaultdict

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch
 
 
 @pytest.fixture
-def card(tmp_path, monkeypatch):
+def gpu_file(tmp_path, monkeypatch):
     """As in a container that was given the host's fourth GPU."""
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/nvidia3").touch()
@@ -22,19 +22,19 @@ def card(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["train", "plan"])
-def test_a_gpu_that_torch_cannot_use_is_no_reason_to_take_the_cpu(workspace, card, capsys, command):
+def test_a_gpu_that_torch_cannot_use_is_no_reason_to_take_the_cpu(workspace, gpu_file, capsys, command):
     assert main([command, *workspace.flags(device="auto")]) == 2
     assert "PyTorch sees no GPU that it can use" in capsys.readouterr().err
     assert not (workspace.folder / "run").exists()
 
 
-def test_the_cpu_serves_when_it_is_asked_for_or_the_gpus_are_hidden(workspace, card, monkeypatch):
+def test_the_cpu_serves_when_it_is_asked_for_or_the_gpus_are_hidden(workspace, gpu_file, monkeypatch):
     assert workspace.train("asked", device="cpu", steps=1).finished
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert workspace.train("hidden", device="auto", steps=1).finished
 
 
-def test_a_card_that_is_listed_but_runs_no_kernel_is_refused(monkeypatch):
+def test_a_gpu_that_is_listed_but_runs_no_kernel_is_refused(monkeypatch):
     def too_old(*_, **__):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
 

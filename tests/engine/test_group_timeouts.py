@@ -17,5 +17,5 @@ def test_every_group_of_deepspeed_waits_as_long_as_ours(workspace):
     for rank in range(4):
         sizes, seconds = zip(*json.loads((workspace.folder / f"timeouts-{rank}.json").read_text()), strict=True)
         assert set(seconds) == {30 * 24 * 3600}
-        # The world, our two channels and DeepSpeed's clone; hpZ's group; the late one.
+        # The world, our two gloo groups and DeepSpeed's clone; hpZ's group; the late one.
         assert sizes.count(4) >= 4 and 2 in sizes and (3 in sizes) == (rank < 3)

@@ -6,7 +6,7 @@ import torch
 from pretrain import RunFailed, distributed
 from pretrain.build.inputs import Inputs
 from pretrain.engine.engine import Engine
-from pretrain.engine.settings import EngineSettings
+from pretrain.engine.settings import resolve_settings
 from pretrain.models.batch import PackedBatch
 from pretrain.models.building import build_model
 from pretrain.models.packed import PackedModel
@@ -40,7 +40,7 @@ def update_from(workspace, deepspeed, copies):
     overrides = SHAPE | NO_DROPOUT | {"num_hidden_layers": 1}
     experiment = workspace.experiment(**SGD, deepspeed=deepspeed, optimizer__weight_decay=0, model__overrides=overrides)
     ranks = distributed.join("cpu")
-    settings = EngineSettings.resolve(experiment, ranks)
+    experiment, settings = resolve_settings(experiment, ranks)
     inputs = Inputs(experiment, "bert-tiny")
     model = PackedModel(build_model(inputs.model_class, inputs.config, 0), inputs.vocabulary, "sdpa")
     batch = PackedBatch.of([inputs.read_data().train_examples.build(0, 0)], ["mlm"])
@@ -101,7 +101,7 @@ def test_half_precision_keeps_the_unrounded_weights(workspace, stage):
 
 
 @pytest.mark.parametrize("lr", [1e-2, 1e-4])
-def test_independent_decay_does_not_follow_the_rate(workspace, lr):
+def test_independent_decay_does_not_follow_the_learning_rate(workspace, lr):
     settings = {"optimizer__weight_decay": 0.1, "optimizer__independent_decay": True, "objective__mask_rate": 0}
     workspace.train(**settings, steps=2, optimizer__lr=lr, schedule__name="constant")
     first = train_plainly(workspace.experiment(steps=1)).first

@@ -11,7 +11,7 @@ from pretrain.engine.schedules import Schedule
 PEAK, TOTAL, WARMUP = 1e-3, 50, 10
 
 
-def rates(name, length=None, **settings):
+def lr_curve(name, length=None, **settings):
     experiment = Experiment()
     experiment.optimizer.lr = PEAK
     vars(experiment.schedule).update({"name": name, "warmup": WARMUP} | settings)
@@ -36,11 +36,11 @@ def test_schedules_equal_those_of_transformers(name, settings, theirs, arguments
     optimizer = torch.optim.SGD([torch.zeros(1)], PEAK)
     scheduler = transformers.get_scheduler(theirs, optimizer, WARMUP, TOTAL, arguments)
     expected = [PEAK * scheduler.lr_lambdas[0](step) for step in range(TOTAL)]
-    assert rates(name, **settings) == pytest.approx(expected, abs=1e-15)
+    assert lr_curve(name, **settings) == pytest.approx(expected, abs=1e-15)
 
 
 def test_tri_stage_rises_holds_and_falls_to_a_twentieth():
-    found = rates("tri_stage")
+    found = lr_curve("tri_stage")
     assert [found[0], found[5], found[10], found[25]] == pytest.approx([PEAK / 100, PEAK * 0.505, PEAK, PEAK])
     assert found[49] == pytest.approx(PEAK * math.exp(math.log(0.05) * 24 / 25))
 
@@ -48,7 +48,7 @@ def test_tri_stage_rises_holds_and_falls_to_a_twentieth():
 @pytest.mark.parametrize("length", [Duration(50, "steps"), Duration(200, "examples"), Duration(5000, "tokens")])
 @pytest.mark.parametrize("warmup", [10, 0.2, "1k tokens", "10 steps"])
 def test_any_units_give_the_same_curve(length, warmup):
-    assert rates("wsd", length, warmup=warmup, decay="1500 tokens") == pytest.approx(rates("wsd", decay=15))
+    assert lr_curve("wsd", length, warmup=warmup, decay="1500 tokens") == pytest.approx(lr_curve("wsd", decay=15))
 
 
 @pytest.mark.parametrize(
@@ -69,4 +69,4 @@ def test_durations_are_read_as_people_write_them(text, expected):
 @pytest.mark.parametrize("setting", ["30m", "soon", "5 minutes", -1, 2.5, math.inf, math.nan])
 def test_unclear_durations_are_refused(setting):
     with pytest.raises(UserError, match=r"schedule\.warmup"):
-        rates("linear", warmup=setting)
+        lr_curve("linear", warmup=setting)

@@ -9,7 +9,7 @@ from tests.support.workspace import engine_json
 pytestmark = pytest.mark.slow
 
 STAGES = range(4)
-# The share of the weights' movement by which a run may miss the fp32 reference.
+# The fraction of the weights' movement by which a run may miss the fp32 reference.
 TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 3e-3}
 CLIPPING = 1.7  # some steps' norms are above it and some below
 BASE = {"steps": 4, "schedule__warmup": 0, "optimizer__weight_decay": 0.1}

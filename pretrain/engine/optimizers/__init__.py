@@ -16,19 +16,19 @@ from pretrain.engine.optimizers.muon import Muon
 from pretrain.engine.optimizers.stable_adamw import StableAdamW
 
 LR_FACTOR = "lr_factor"
-"""A group's rate as a multiple of the run's. A parameter with an attribute of this name gets that, and no decay."""
+"""A group's learning rate as a multiple of the run's. A parameter may set it as an attribute, and gets no decay."""
 
 
 @dataclass(frozen=True)
-class Kind:
+class OptimizerSpec:
     make: Callable[[list[Group], OptimizerConfig, DeepSpeedJson], torch.optim.Optimizer]
     needs_whole_tensors: bool = False
-    decays_apart: bool = True
-    """A step shrinks the weights by the rate times the decay, whatever the gradient."""
+    has_decoupled_decay: bool = True
+    """A step shrinks the weights by the learning rate times the weight decay, whatever the gradient."""
 
 
-def _adam_like(optimizer: Callable[..., torch.optim.Optimizer], **extra: Any) -> Kind:
-    return Kind(lambda groups, c, _: optimizer(groups, lr=c.lr, betas=tuple(c.betas or ()), eps=c.eps, **extra))
+def _adam_like(make: Callable[..., torch.optim.Optimizer], **extra: Any) -> OptimizerSpec:
+    return OptimizerSpec(lambda groups, c, _: make(groups, lr=c.lr, betas=tuple(c.betas or ()), eps=c.eps, **extra))
 
 
 def _lamb(groups: list[Group], config: OptimizerConfig, json_file: DeepSpeedJson) -> Lamb:
@@ -58,13 +58,13 @@ def _sgd(groups: list[Group], config: OptimizerConfig, _: DeepSpeedJson) -> torc
 
 OPTIMIZERS = {
     "adamw": _adam_like(torch.optim.AdamW, fused=True),
-    "adam": replace(_adam_like(torch.optim.Adam, fused=True), decays_apart=False),
+    "adam": replace(_adam_like(torch.optim.Adam, fused=True), has_decoupled_decay=False),
     "bertadam": _adam_like(BertAdam),
     "stable_adamw": _adam_like(StableAdamW),
-    "lamb": Kind(_lamb, decays_apart=False),
-    "muon": Kind(_muon, needs_whole_tensors=True),
-    "adafactor": Kind(_adafactor, needs_whole_tensors=True),
-    "sgd": Kind(_sgd, decays_apart=False),
+    "lamb": OptimizerSpec(_lamb, has_decoupled_decay=False),
+    "muon": OptimizerSpec(_muon, needs_whole_tensors=True),
+    "adafactor": OptimizerSpec(_adafactor, needs_whole_tensors=True),
+    "sgd": OptimizerSpec(_sgd, has_decoupled_decay=False),
 }
 
 

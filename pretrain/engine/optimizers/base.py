@@ -12,16 +12,16 @@ Group = dict[str, Any]
 
 
 class MomentOptimizer(torch.optim.Optimizer, ABC):
-    """ZeRO hands an optimizer flat slabs. Once told what lies where, this one still sees each parameter."""
+    """ZeRO gives an optimizer flat partitions. After `locate`, this one can still sum over each parameter."""
 
     def __init__(self, groups: Iterable[Group], **defaults: Any) -> None:
         super().__init__(groups, defaults)
-        self._pieces: dict[torch.Tensor, list[ParameterSpan]] = {}
-        self._sum_over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda sums: sums
+        self._spans: dict[torch.Tensor, list[ParameterSpan]] = {}
+        self._all_reduce: Callable[[torch.Tensor], torch.Tensor] = lambda sums: sums
 
-    def locate(self, slabs: Sequence[FlatPartition], sum_over_ranks: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._pieces = {slab.tensor: slab.pieces for slab in slabs}
-        self._sum_over_ranks = sum_over_ranks
+    def locate(self, partitions: Sequence[FlatPartition], all_reduce: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._spans = {partition.tensor: partition.spans for partition in partitions}
+        self._all_reduce = all_reduce
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -36,7 +36,7 @@ class MomentOptimizer(torch.optim.Optimizer, ABC):
     def moments(
         self, weights: torch.Tensor, gradient: torch.Tensor, group: Group, corrected: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Advance both moments, and return copies."""
+        """Update both moments, and return copies, with bias correction if `corrected`."""
         state, (beta1, beta2) = self.state[weights], group["betas"]
         if not state:
             state |= {"step": torch.tensor(0.0), "exp_avg": torch.zeros_like(weights)}
@@ -47,15 +47,20 @@ class MomentOptimizer(torch.optim.Optimizer, ABC):
         first, second = (1 - beta ** state["step"].item() if corrected else 1.0 for beta in (beta1, beta2))
         return state["exp_avg"] / first, state["exp_avg_sq"] / second
 
-    def pieces(self, weights: torch.Tensor) -> list[ParameterSpan]:
-        return self._pieces.get(weights) or [ParameterSpan("", tuple(weights.shape), 0, 0, weights.numel())]
+    def adamw_update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group, corrected: bool) -> None:
+        mean, variance = self.moments(weights, gradient, group, corrected)
+        weights.mul_(1 - group["lr"] * group["weight_decay"])
+        weights.addcdiv_(mean, variance.sqrt_().add_(group["eps"]), value=-group["lr"])
+
+    def spans(self, weights: torch.Tensor) -> list[ParameterSpan]:
+        return self._spans.get(weights) or [ParameterSpan("", tuple(weights.shape), 0, 0, weights.numel())]
 
     def squared_norms(self, weights: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
         """[tensors, parameters], each over the whole parameter. The tensors are laid out like `weights`."""
-        sums = [torch.stack([piece.of(t).square().sum() for piece in self.pieces(weights)]) for t in tensors]
-        return self._sum_over_ranks(torch.stack(sums))
+        sums = [torch.stack([span.of(t).square().sum() for span in self.spans(weights)]) for t in tensors]
+        return self._all_reduce(torch.stack(sums))
 
     def scale_each(self, weights: torch.Tensor, tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-        for piece, factor in zip(self.pieces(weights), factors, strict=True):
-            piece.of(tensor).mul_(factor)
+        for span, factor in zip(self.spans(weights), factors, strict=True):
+            span.of(tensor).mul_(factor)
         return tensor

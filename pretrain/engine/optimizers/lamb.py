@@ -10,10 +10,10 @@ class Lamb(MomentOptimizer):
 
     def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None:
         mean, variance = self.moments(weights, gradient, group, corrected=group["bias_correction"])
-        change = mean.div_(variance.sqrt_().add_(group["eps"])).add_(weights, alpha=group["weight_decay"])
+        update = mean.div_(variance.sqrt_().add_(group["eps"])).add_(weights, alpha=group["weight_decay"])
         if group["role"] != "vectors" or group["trust_limits"]:
-            weight_norms, change_norms = self.squared_norms(weights, weights, change).sqrt()
-            ratios = weight_norms / change_norms
+            weight_norms, update_norms = self.squared_norms(weights, weights, update).sqrt()
+            ratios = weight_norms / update_norms
             ratios = ratios.clamp(*group["trust_limits"]) if group["trust_limits"] else ratios
-            self.scale_each(weights, change, ratios.where((weight_norms > 0) & (change_norms > 0), 1.0))
-        weights.sub_(change, alpha=group["lr"])
+            self.scale_each(weights, update, ratios.where((weight_norms > 0) & (update_norms > 0), 1.0))
+        weights.sub_(update, alpha=group["lr"])

@@ -8,20 +8,18 @@ from pretrain.engine.optimizers.base import Group, MomentOptimizer
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
-# The size of a typical AdamW update (Liu et al., 2025), which lets both share one rate.
+# The size of a typical AdamW update (Liu et al., 2025), which lets both use one learning rate.
 _UPDATE_RMS = 0.2
 
 
 class Muon(MomentOptimizer):
     product_dtype = torch.float32
-    """That of the orthogonalisation, which is as good in bf16."""
+    """For the matmuls of the orthogonalisation, which works as well in bf16."""
 
     def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None:
-        weights.mul_(1 - group["lr"] * group["weight_decay"])
         if group["role"] != "hidden":
-            mean, variance = self.moments(weights, gradient, group, corrected=True)
-            weights.addcdiv_(mean, variance.sqrt_().add_(group["eps"]), value=-group["lr"])
-            return
+            return self.adamw_update(weights, gradient, group, corrected=True)
+        weights.mul_(1 - group["lr"] * group["weight_decay"])
         state = self.state[weights]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(weights)

@@ -12,11 +12,11 @@ from pretrain.engine.deepspeed_import import load_deepspeed
 from pretrain.engine.hardware import fastest_dtype
 from pretrain.engine.loss_scale import LossScale
 from pretrain.engine.partitions import find_partitions
-from pretrain.engine.settings import EngineSettings
+from pretrain.engine.settings import resolve_settings
 from pretrain.storage.shipped import shipped
 from tests.support.workspace import engine_json
 
-OPEN = {"steps": None, "batch__sequences": None, "optimizer__lr": None}
+UNSET = {"steps": None, "batch__sequences": None, "optimizer__lr": None}
 # As the guides of transformers have it.
 ALL_AUTO = {
     "fp16": {"enabled": "auto", "loss_scale": 0, "loss_scale_window": 1000, "hysteresis": 2, "min_loss_scale": 1},
@@ -34,8 +34,15 @@ ALL_AUTO = {
 
 
 def resolve(workspace, **settings):
+    return resolve_settings(workspace.experiment(**settings), distributed.join("cpu"))
+
+
+def test_resolving_fills_in_a_copy_and_leaves_the_experiment_alone(workspace):
+    settings = UNSET | {"deepspeed": {"train_batch_size": 5, "optimizer": {"type": "Lamb", "params": {"lr": 0.5}}}}
     experiment = workspace.experiment(**settings)
-    return experiment, EngineSettings.resolve(experiment, distributed.join("cpu"))
+    resolved, _ = resolve_settings(experiment, distributed.join("cpu"))
+    assert (resolved.batch.sequences, resolved.optimizer.name, resolved.optimizer.lr) == (5, "lamb", 0.5)
+    assert experiment == workspace.experiment(**settings)
 
 
 @pytest.mark.parametrize(
@@ -47,14 +54,14 @@ def resolve(workspace, **settings):
     ],
     ids=lambda scheduler: scheduler["type"],
 )
-def test_a_json_gives_the_batch_and_the_rates_that_deepspeed_alone_gives(workspace, scheduler):
+def test_a_json_gives_the_batch_and_the_learning_rates_that_deepspeed_alone_gives(workspace, scheduler):
     optimizer = {"type": "Adam", "params": {"lr": 0.01, "betas": [0.8, 0.9], "torch_adam": True}}
     entries = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 2}
     entries |= {"optimizer": optimizer, "scheduler": scheduler}
-    workspace.train(**OPEN | ({"steps": 8} if scheduler["type"] == "WarmupLR" else {}), deepspeed=entries)
+    workspace.train(**UNSET | ({"steps": 8} if scheduler["type"] == "WarmupLR" else {}), deepspeed=entries)
 
     model = torch.nn.Linear(1, 1)
-    engine, *_ = load_deepspeed(torch.device("cpu")).initialize(model=model, config=entries)
+    engine, *_ = load_deepspeed(distributed.join("cpu").device).initialize(model=model, config=entries)
     rates = []
     for _ in range(16):
         rates.append(engine.get_lr()[0])
@@ -148,7 +155,7 @@ def test_the_default_precision_is_one_that_the_cpu_really_has(workspace, native_
 @pytest.mark.parametrize(
     ("capability", "dtype"), [((9, 0), torch.bfloat16), ((7, 5), torch.float16), ((6, 1), torch.float32)]
 )
-def test_older_cards_do_not_get_emulated_bf16(capability, dtype):
+def test_older_gpus_do_not_get_emulated_bf16(capability, dtype):
     with mock.patch("torch.cuda.get_device_capability", return_value=capability):
         assert fastest_dtype(torch.device("cuda")) == dtype
 
@@ -158,7 +165,7 @@ def test_the_loss_scale_falls_like_deepspeeds(workspace, consecutive):
     resolve(workspace)
     from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
-    ours = LossScale(1024.0, window=50, hysteresis=2, consecutive=consecutive, least=16)
+    ours = LossScale(1024.0, window=50, hysteresis=2, consecutive=consecutive, minimum=16)
     theirs = DynamicLossScaler(1024.0, 50, 16, 2, consecutive, raise_error_at_min_scale=False)
     for overflowed in map(int, "1001011100111111"):
         ours.update(bool(overflowed))
@@ -183,7 +190,7 @@ def test_an_empty_json_file_is_refused(workspace):
 
 def test_a_wrong_map_of_the_slices_is_noticed_before_the_first_step(workspace, monkeypatch):
     def shifted(*arguments):
-        return [replace(s, pieces=[replace(p, offset=0) for p in s.pieces]) for s in find_partitions(*arguments)]
+        return [replace(s, spans=[replace(p, offset=0) for p in s.spans]) for s in find_partitions(*arguments)]
 
     monkeypatch.setattr("pretrain.engine.engine.find_partitions", shifted)
     with pytest.raises(UserError, match="does not hold this rank's weights"):
