@@ -1,10 +1,11 @@
 """A group's gates, and multiplying compactors into a weight.
 
 A compactor is a square matrix with a row for each channel, at first the identity. Each row counts times its channel's
-gate: 1 for a kept channel, less for a marked one, 0 for one that is gone.
+gate: 1 for a kept channel, less for a marked one, 0 for a removed one.
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch.nn import functional
@@ -24,8 +25,8 @@ class Channels:
     gates: torch.Tensor | None = None
     """Of those channels. None if all are 1."""
 
-    def follow(self, gates: torch.Tensor, group: Group, device: torch.device | str = "cpu", align: int = 1) -> None:
-        """Some channels that are gone may be computed as zeros, so that each block has a multiple of `align`."""
+    def set_gates(self, gates: torch.Tensor, group: Group, device: torch.device | str = "cpu", align: int = 1) -> Self:
+        """Some removed channels may be computed as zeros, so that each block has a multiple of `align`."""
         is_open = (gates > 0).view(group.blocks, -1)
         count = int(is_open[0].sum())
         count += -count % align if group.unit == 1 else 0
@@ -33,6 +34,7 @@ class Channels:
         index = (chosen + is_open.shape[1] * torch.arange(group.blocks)[:, None]).flatten()
         self.index = None if len(index) == group.size else index.to(device)
         self.gates = None if (gates[index] == 1).all() else gates[index].float().to(device)
+        return self
 
     def rows_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The gated rows of a compactor, or entries of a vector."""

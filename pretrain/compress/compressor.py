@@ -1,6 +1,6 @@
-"""Weight-inherited distillation (Wu et al., 2023), as a wrapper round the model.
+"""Weight-inherited distillation (Wu et al., 2023), as a transform of the model.
 
-The penalty is a proximal step: in each step a marked channel's rows lose a fixed share of their norm, until they are
+The penalty is a proximal step: in each step a marked channel's rows lose a fixed fraction of their norm, until they are
 exactly zero. It is applied to a gate beside the rows, and so never meets the optimizer, ZeRO's slices or a loss scale.
 """
 
@@ -24,7 +24,7 @@ from pretrain.engine.state import WEIGHT, ShardedState, Slice, TensorSource
 from pretrain.errors import UserError
 
 _ALIGNMENT = 8  # fused attention kernels need such head sizes
-_WATCHED = f".layer.0.attention.self.value.{INPUT}"
+_LOGGED_COMPACTOR = f".layer.0.attention.self.value.{INPUT}"
 _MORE_TIME = "Make the run longer, or leave out compress.every, or raise compress.penalty."
 
 
@@ -32,7 +32,7 @@ class Compressor(ModelTransform):
     def __init__(
         self, settings: CompressConfig, config: transformers.PreTrainedConfig, lr: float, ranks: Ranks
     ) -> None:
-        """`lr` is the optimizer's peak rate."""
+        """`lr` is the optimizer's peak learning rate."""
         self._settings, self._ranks = settings, ranks
         self._layout = Layout(config, settings.width or 0, settings.strategy)
         self._lr_factor = 1.0 if settings.lr is None or not lr else settings.lr / lr
@@ -50,7 +50,7 @@ class Compressor(ModelTransform):
             if name.endswith((INPUT, OUTPUT)):
                 setattr(parameter, LR_FACTOR, self._lr_factor)
             elif self._settings.compactors_only:
-                # They stay with the optimizer, so that checkpoints are alike and a resumed run may let them train.
+                # They stay with the optimizer, so that checkpoints keep one layout and a resumed run may train them.
                 setattr(parameter, LR_FACTOR, 0.0)
                 parameter.register_hook(torch.zeros_like)
 
@@ -82,13 +82,12 @@ class Compressor(ModelTransform):
 
     def figures(self, state: ShardedState) -> dict[str, float]:
         gates = self._gates[RESIDUAL]
-        figures = {"kept_width": int((gates == 1).sum()), "computed_width": int((gates > 0).sum())}
-        norms = {}
-        for compactor in state.gather(WEIGHT, lambda name: name.endswith(_WATCHED)).values():
+        metrics = {"kept_width": (gates == 1).sum().item(), "computed_width": (gates > 0).sum().item()}
+        for compactor in state.gather(WEIGHT, lambda name: name.endswith(_LOGGED_COMPACTOR)).values():
             rows = compactor.norm(dim=1) * gates
-            norms["kept_compactor_norm"] = rows[gates == 1].mean().item()
-            norms["marked_compactor_norm"] = rows[gates < 1].norm().item()
-        return {**figures, **norms}
+            metrics["kept_compactor_norm"] = rows[gates == 1].mean().item()
+            metrics["marked_compactor_norm"] = rows[gates < 1].norm().item()
+        return metrics
 
     def slices(self) -> Iterator[Slice]:
         if self._ranks.is_main:
@@ -113,7 +112,7 @@ class Compressor(ModelTransform):
         self, config: transformers.PreTrainedConfig, weights: Weights
     ) -> tuple[transformers.PreTrainedConfig, Weights]:
         if not is_narrow(self._layout, self._gates):  # the steps of a run in tokens or epochs are an estimate
-            raise UserError("The run ended before the model was narrow.", "Make it longer: it goes on from here.")
+            raise UserError("The run ended before the model was narrow.", "Make it longer: it resumes from here.")
         return merge(self._layout, weights, self._gates)
 
     def _choose(self, counts: dict[str, int], state: ShardedState) -> dict[str, torch.Tensor]:
@@ -122,7 +121,7 @@ class Compressor(ModelTransform):
         moments = state.gather("exp_avg_sq", lambda name: name.endswith((INPUT, OUTPUT)))
         if self._ranks.is_main:
             scores = sensitivities(self._layout, weights, moments)
-            if not any(own.any() for own in scores.values()):  # before the first update, or with SGD or Adafactor
+            if not any(values.any() for values in scores.values()):  # before the first update, or with SGD or Adafactor
                 scores = magnitudes(self._layout, weights, self._gates)
             for name, count in counts.items():
                 marked_first = scores[name].masked_fill(self._gates[name] < 1, -torch.inf)
@@ -131,7 +130,7 @@ class Compressor(ModelTransform):
 
     def _set(self, name: str, gates: torch.Tensor) -> None:
         self._gates[name], channels, group = gates, self._channels[name], self._layout.group(name)
-        channels.follow(gates, group, self._ranks.device, _ALIGNMENT)
+        channels.set_gates(gates, group, self._ranks.device, _ALIGNMENT)
         if name in self._attention:
             count = group.size if channels.index is None else len(channels.index)
             self._attention[name].attention_head_size = count // group.blocks

@@ -1,4 +1,4 @@
-"""Which channels of a BERT go together, and how many of each group stay."""
+"""Which channels of a BERT are pruned together, and how many of each group are kept."""
 
 import re
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ _SIDES = {
 
 @dataclass(frozen=True)
 class Group:
-    """Channels that several modules share. Each of its blocks loses as many, in runs of `unit`."""
+    """Channels that several modules share. Each of its blocks loses the same number, in runs of `unit`."""
 
     size: int
     target: int
@@ -97,7 +97,7 @@ class Layout:
         return None
 
     def for_parameters(self, names: Iterable[str]) -> "Layout":
-        """The config does not tell which head the model has."""
+        """The config does not say which head the model has."""
         return replace(self, classifies_tokens=not any(name.endswith("pooler.dense.weight") for name in names))
 
     def group(self, name: str) -> Group:

@@ -28,7 +28,7 @@ def merge(layout: Layout, weights: Tensors, gates: Tensors) -> tuple[transformer
     # The two vocabulary tables have gone through different compactors.
     config.update(layout.narrow_fields | {"tie_word_embeddings": False})
     narrow = fold_all(layout, weights, gates)
-    # Training went on dividing the scores by the root of the wide head's size.
+    # Training kept dividing the attention scores by the square root of the wide head size.
     factor = math.sqrt(config.hidden_size // config.num_attention_heads / layout.head_size)
     return config, {name: tensor * factor if ".query." in name else tensor for name, tensor in narrow.items()}
 
@@ -63,15 +63,13 @@ class Saved(Tensors):
 
 
 def is_narrow(layout: Layout, gates: Tensors) -> bool:
-    """Whether every channel is either whole or gone, and the target is reached."""
-    return all((own > 0).sum() == (own == 1).sum() == layout.group(name).target for name, own in gates.items())
+    """Whether every channel is either fully kept or removed, and the target is reached."""
+    return all((values > 0).sum() == (values == 1).sum() == layout.group(name).target for name, values in gates.items())
 
 
 def fold_all(layout: Layout, weights: Tensors, gates: Tensors) -> Weights:
-    """The stock parameters, with the compactors multiplied in and without the channels that are gone."""
-    channels = {name: Channels() for name in gates}
-    for name, own in channels.items():
-        own.follow(gates[name], layout.group(name))
+    """The stock parameters, with the compactors multiplied in and without the channels that were removed."""
+    channels = {name: Channels().set_gates(gates[name], layout.group(name)) for name in gates}
     origins, narrow = _untied(weights), {}
 
     def wide(name: str) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Stand-ins for a stock model's linear layers and norms. They hold the same parameters under the same names."""
+"""Replacements for a stock model's linear layers and norms. They hold the same parameters under the same names."""
 
 from collections import defaultdict
 
@@ -29,13 +29,13 @@ class CompactedLinear(torch.nn.Linear):
 
 
 class GatedNorm(torch.nn.Module):
-    """A channel counts in the mean and the variance by its gate, so that nothing jumps when it goes."""
+    """A channel counts in the mean and the variance by its gate, so that nothing jumps when it is removed."""
 
     def __init__(self, wide: torch.nn.LayerNorm, channels: Channels, follows_embeddings: bool) -> None:
         super().__init__()
         self.weight, self.bias, self.eps = wide.weight, wide.bias, wide.eps
         self._channels = channels
-        # The three tables share a compactor. It goes on their sum, since a batch uses few of their rows.
+        # The three tables share a compactor. It is applied to their sum, since a batch uses few of their rows.
         self.output_compactor = _compactor(len(wide.weight)) if follows_embeddings else None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -45,9 +45,9 @@ class GatedNorm(torch.nn.Module):
         weight, bias = channels.rows_of(self.weight), channels.rows_of(self.bias)
         if channels.gates is None:
             return functional.layer_norm(input, weight.shape, weight, bias, self.eps)
-        shares, values = channels.gates / channels.gates.sum(), input.float()
-        centred = values - (values * shares).sum(-1, keepdim=True)
-        scale = ((centred.square() * shares).sum(-1, keepdim=True) + self.eps).rsqrt()
+        fractions, values = channels.gates / channels.gates.sum(), input.float()
+        centred = values - (values * fractions).sum(-1, keepdim=True)
+        scale = ((centred.square() * fractions).sum(-1, keepdim=True) + self.eps).rsqrt()
         return torch.addcmul(bias, centred * scale, weight).to(input.dtype)
 
 

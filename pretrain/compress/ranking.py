@@ -1,4 +1,4 @@
-"""Choosing the channels that go. Both measures give each group a score for each of its channels."""
+"""Choosing the channels to remove. Both measures give each group a score for each of its channels."""
 
 from collections import defaultdict
 
@@ -31,14 +31,14 @@ def magnitudes(layout: Layout, weights: Tensors, gates: Tensors) -> dict[str, to
             squares[reads].append(tensor.square().sum(0))
             if writes:
                 squares[writes].append(tensor.square().sum(1))
-    found = {name: torch.zeros(len(own)) for name, own in gates.items()}
-    for name, own in gates.items():
-        found[name][own > 0] = torch.stack([votes / (votes.mean() + 1e-30) for votes in squares[name]]).mean(0)
+    found = {name: torch.zeros(len(values)) for name, values in gates.items()}
+    for name, values in gates.items():
+        found[name][values > 0] = torch.stack([votes / (votes.mean() + 1e-30) for votes in squares[name]]).mean(0)
     return found
 
 
 def weakest(scores: torch.Tensor, group: Group, count: int) -> torch.Tensor:
-    """A mask of `count` channels. Of equal ones, the first go."""
+    """A mask of the `count` lowest-scoring channels. Ties go to the first."""
     units = scores.view(group.blocks, -1, group.unit).mean(-1)
     chosen = units.argsort(stable=True)[:, : count // (group.blocks * group.unit)]
     return torch.zeros_like(units, dtype=torch.bool).scatter_(1, chosen, True).repeat_interleave(group.unit)

@@ -10,25 +10,25 @@ from pretrain.errors import UserError
 
 ROUNDS = 16
 ROUNDING = 1e-9
-_SHARE_OF_RUN = 0.5
+_FRACTION_OF_RUN = 0.5
 _LONGEST_INTERVAL = 500
 
 
 @dataclass(frozen=True)
 class MaskSchedule:
     interval: float
-    """Steps between rounds. Below 1, rounds fall together."""
+    """Steps between rounds. Below 1, several rounds fall in one step."""
     shrinkage: float
     """What a marked channel's gate loses in each step."""
 
     @classmethod
     def of(cls, config: CompressConfig, steps: int) -> "MaskSchedule":
         if config.every is None:
-            interval = min(_LONGEST_INTERVAL, _SHARE_OF_RUN * steps / (ROUNDS + 1 / config.penalty))
+            interval = min(_LONGEST_INTERVAL, _FRACTION_OF_RUN * steps / (ROUNDS + 1 / config.penalty))
         else:
             every = Duration.parse(config.every, "compress.every").within(Duration(steps, "steps"))
             if every.unit != "steps" or not every.amount:
-                raise UserError(f"compress.every is {config.every!r}.", "Give steps, or a share of the run below 1.")
+                raise UserError(f"compress.every is {config.every!r}.", "Give steps, or a fraction of the run below 1.")
             interval = every.amount
         return cls(interval, min(1.0, config.penalty / interval))
 

@@ -19,7 +19,7 @@ IDS = torch.randint(3, 50, (3, 9), generator=torch.Generator().manual_seed(0))
 STEPS = 60
 
 
-class WholeWeights:
+class UnshardedState:
     """The part of an engine that the compressor reads."""
 
     def __init__(self, model):
@@ -59,8 +59,8 @@ def wrap(model, **settings):
 
 def narrow(model, compressor):
     for step in range(1, STEPS + 1):
-        compressor.before_step(step, WholeWeights(model))
-    return compressor.unwrap(model.config, WholeWeights(model).gather_weights())
+        compressor.before_step(step, UnshardedState(model))
+    return compressor.unwrap(model.config, UnshardedState(model).gather_weights())
 
 
 @torch.no_grad()
@@ -143,7 +143,7 @@ def test_a_stronger_penalty_empties_channels_sooner_and_a_weak_one_makes_no_jump
     def change_in_first_step(penalty):
         model = make(transformers.BertForMaskedLM)
         compressor, before = wrap(model, width=16, every=1, penalty=penalty), logits(model)
-        compressor.before_step(1, WholeWeights(model))
+        compressor.before_step(1, UnshardedState(model))
         return (logits(model) - before).norm()
 
     assert 0 < change_in_first_step(0.025) < 0.15 * change_in_first_step(1.0)

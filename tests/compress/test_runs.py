@@ -34,8 +34,8 @@ def settings(space, **changes):
 
 
 @pytest.fixture(scope="module")
-def whole(space):
-    return space.train("whole", **settings(space, checkpoint__every=4))
+def baseline(space):
+    return space.train("baseline", **settings(space, checkpoint__every=4))
 
 
 def same(first, second):
@@ -48,29 +48,29 @@ def stored(space, name, step):
     return {key: checkpoint.read(key, 0, size) for key, size in sizes.items()}
 
 
-def held_out_loss(space, name, part="model", **changes):
+def validation_loss(space, name, part="model", **changes):
     """Of the exported model, in a run that knows nothing of compression."""
     still = {"model__name": space.folder / name / part, "model__overrides": {}, "optimizer__lr": 0, "steps": 1}
     return space.train(f"{name}-{part[:5]}-again", **EVALUATED | changes | still).eval_loss
 
 
-def test_the_export_is_a_stock_narrow_model_with_the_last_step_s_loss(space, whole):
-    model = transformers.AutoModelForMaskedLM.from_pretrained(whole.output / "model")
+def test_the_export_is_a_stock_narrow_model_with_the_last_step_s_loss(space, baseline):
+    model = transformers.AutoModelForMaskedLM.from_pretrained(baseline.output / "model")
     assert (model.config.hidden_size, model.config.num_attention_heads, model.config.intermediate_size) == (12, 2, 9)
-    assert held_out_loss(space, "whole") == pytest.approx(whole.eval_loss, abs=1e-5)
+    assert validation_loss(space, "baseline") == pytest.approx(baseline.eval_loss, abs=1e-5)
 
 
 @pytest.mark.parametrize(("objective", "optimizer"), [("bert", "muon"), ("cls", "lamb"), ("lm", "adamw")])
 def test_other_objectives_lose_whole_heads_over_an_epoch(space, objective, optimizer):
-    own = settings_for(space, objective, "bert-tiny") | {"model__overrides": WIDE, "eval_every": 100}
+    keys = settings_for(space, objective, "bert-tiny") | {"model__overrides": WIDE, "eval_every": 100}
     compress = {"compress__width": 16, "compress__strategy": "head", "optimizer__name": optimizer}
-    result = space.train(objective, **own | compress, steps=None, batch__sequences=16)
+    result = space.train(objective, **keys | compress, steps=None, batch__sequences=16)
     assert transformers.AutoConfig.from_pretrained(result.output / "model").num_attention_heads == 1
-    assert held_out_loss(space, objective, **own) == pytest.approx(result.eval_loss, abs=1e-5)
+    assert validation_loss(space, objective, **keys) == pytest.approx(result.eval_loss, abs=1e-5)
 
 
-def test_width_and_norms_reach_tensorboard(space, whole):
-    events = EventAccumulator(str(whole.output / "tensorboard")).Reload()
+def test_width_and_norms_reach_tensorboard(space, baseline):
+    events = EventAccumulator(str(baseline.output / "tensorboard")).Reload()
     series = {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
     assert series["kept_width"] == [27, 22, 17, 12, 12, 12, 12, 12]
     assert series["computed_width"] == [32, 32, 27, 22, 17, 12, 12, 12]
@@ -80,32 +80,32 @@ def test_width_and_norms_reach_tensorboard(space, whole):
 
 
 def test_a_run_resumes_bit_for_bit_while_channels_fade(space):
-    own = settings(space, model__overrides={"hidden_dropout_prob": 0.1}, deepspeed=engine_json(1))
-    space.train("straight", **own)
+    keys = settings(space, model__overrides={"hidden_dropout_prob": 0.1}, deepspeed=engine_json(1))
+    space.train("straight", **keys)
     for step in (2, 5):
-        assert not space.train("stopped", [StopAfter(step)], **own).finished
-    space.train("stopped", **own)
+        assert not space.train("stopped", [StopAfter(step)], **keys).finished
+    space.train("stopped", **keys)
     assert space.series("stopped") == space.series("straight")
     assert same(space.weights("stopped"), space.weights("straight"))
 
 
-def test_a_rollback_takes_the_masks_back_too(space, whole):
+def test_a_rollback_takes_the_masks_back_too(space, baseline):
     with spoiled("spike", positions=[8 * 22]):
-        own = settings(space, steps=24, compress__every=1, compress__penalty=0.125, checkpoint__every=12)
-        space.train("spiked", **own, guard__spike=3)
+        keys = settings(space, steps=24, compress__every=1, compress__penalty=0.125, checkpoint__every=12)
+        space.train("spiked", **keys, guard__spike=3)
     assert "Back to step 12" in (space.folder / "spiked" / "train.log").read_text()
     kept = [32 - 20 * min(step, 16) // 16 for step in range(1, 25)]
     assert space.series("spiked", "kept_width") == kept
     assert space.series("spiked", "computed_width") == [32] * 7 + kept[:-7]
 
 
-def test_compactors_have_their_own_rate_and_can_train_alone(space):
-    own = settings(space, steps=1, compress__every=None, schedule__warmup=0, eval_every=0)
+def test_compactors_have_their_own_learning_rate_and_can_train_alone(space):
+    keys = settings(space, steps=1, compress__every=None, schedule__warmup=0, eval_every=0)
     first = {f"weight/{name}": tensor.flatten() for name, tensor in space.weights("wide").items()}
     for name, only in (("together", False), ("alone", True)):
-        space.train(name, **own, compress__lr=0.02, compress__compactors_only=only)
+        space.train(name, **keys, compress__lr=0.02, compress__compactors_only=only)
         weights = stored(space, name, 1)
-        # Adam's first step is as long as the rate.
+        # Adam's first step is as long as the learning rate.
         assert max((weights[key] - first[key]).abs().max() for key in first) == pytest.approx(
             3e-3 * (not only), rel=0.02
         )
@@ -114,19 +114,19 @@ def test_compactors_have_their_own_rate_and_can_train_alone(space):
     assert space.series("alone", "grad_norm") < space.series("together", "grad_norm")
 
 
-def test_a_checkpoint_converts_once_it_is_narrow(space, whole, capsys):
-    checkpoints, converted = whole.output / "checkpoints", space.folder / "converted" / "model"
+def test_a_checkpoint_converts_once_it_is_narrow(space, baseline, capsys):
+    checkpoints, converted = baseline.output / "checkpoints", space.folder / "converted" / "model"
     capsys.readouterr()
     assert convert.run([str(checkpoints / "step-8"), str(converted), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert Checkpoint(checkpoints / "step-8").shapes.keys() <= {*report["mapped"], *report["dropped"]}
     assert transformers.AutoModelForMaskedLM.from_pretrained(converted).config.hidden_size == 12
-    torch.testing.assert_close(space.weights("converted"), space.weights("whole"), atol=1e-6, rtol=0)
+    torch.testing.assert_close(space.weights("converted"), space.weights("baseline"), atol=1e-6, rtol=0)
     with pytest.raises(pretrain.UserError, match="still being made narrower"):
         convert.run([str(checkpoints / "step-4"), str(space.folder / "early")])
 
 
-def test_narrow_checkpoints_are_averaged_if_they_kept_the_same_channels(space, whole):
+def test_narrow_checkpoints_are_averaged_if_they_kept_the_same_channels(space, baseline):
     space.train("other", **settings(space, seed=2, steps=2, compress__every=None, checkpoint__every=1, eval_every=0))
     first, last = (str(space.folder / "other" / "checkpoints" / f"step-{step}") for step in (1, 2))
     convert.run([first, str(space.folder / "first" / "model")])
@@ -135,38 +135,38 @@ def test_narrow_checkpoints_are_averaged_if_they_kept_the_same_channels(space, w
     mean = {name: (ends[0][name] + ends[1][name]) / 2 for name in ends[0]}
     torch.testing.assert_close(space.weights("mean"), mean, atol=1e-6, rtol=0)
     with pytest.raises(pretrain.UserError, match="kept other channels"):
-        convert.run(["--average", last, str(whole.output / "checkpoints" / "step-8"), str(space.folder / "mixed")])
+        convert.run(["--average", last, str(baseline.output / "checkpoints" / "step-8"), str(space.folder / "mixed")])
 
 
-def test_a_narrow_checkpoint_as_model_name_is_the_narrow_model(space, whole):
-    assert held_out_loss(space, "whole", "checkpoints/step-8") == pytest.approx(whole.eval_loss, abs=1e-5)
+def test_a_narrow_checkpoint_as_model_name_is_the_narrow_model(space, baseline):
+    assert validation_loss(space, "baseline", "checkpoints/step-8") == pytest.approx(baseline.eval_loss, abs=1e-5)
 
 
-def test_a_branch_goes_on_as_the_run_did(space, whole):
-    start = {"start__checkpoint": whole.output / "checkpoints" / "step-4", "start__restore": "everything"}
+def test_a_branch_continues_as_the_run_did(space, baseline):
+    start = {"start__checkpoint": baseline.output / "checkpoints" / "step-4", "start__restore": "everything"}
     space.train("branch", **settings(space, model__name=None), **start)
-    assert same(space.weights("branch"), space.weights("whole"))
+    assert same(space.weights("branch"), space.weights("baseline"))
 
 
-def test_a_finished_run_needs_no_checkpoint_to_say_so(space, whole):
-    shutil.copytree(whole.output, space.folder / "tidied", ignore=shutil.ignore_patterns("checkpoints"))
-    assert space.train("tidied", **settings(space)).eval_loss == whole.eval_loss
+def test_a_finished_run_needs_no_checkpoint_to_say_so(space, baseline):
+    shutil.copytree(baseline.output, space.folder / "tidied", ignore=shutil.ignore_patterns("checkpoints"))
+    assert space.train("tidied", **settings(space)).eval_loss == baseline.eval_loss
 
 
-def test_a_checkpoint_is_never_taken_for_another_kind(space, whole):
+def test_a_checkpoint_is_never_taken_for_another_kind(space, baseline):
     plain = {"model__name": space.folder / "wide" / "model", "model__overrides": {}} | EVALUATED
-    step = whole.output / "checkpoints" / "step-4"
+    step = baseline.output / "checkpoints" / "step-4"
     branch = {"start__restore": "everything"}
-    for name, own, message in [
+    for name, keys, message in [
         ("new", plain | {"model__name": step}, "still being made narrower"),
         ("new", settings(space, start__checkpoint=step), "is of a compressing run"),
         ("new", plain | branch | {"start__checkpoint": step}, "compress.width was 12 and is now None"),
         ("new", settings(space, start__checkpoint=space.folder / "wide", **branch), "was None and is now 12"),
-        ("whole", plain, "compress.width was 12 and is now None"),
-        ("whole", settings(space, compress__width=16), "compress.width was 12 and is now 16"),
+        ("baseline", plain, "compress.width was 12 and is now None"),
+        ("baseline", settings(space, compress__width=16), "compress.width was 12 and is now 16"),
     ]:
         with pytest.raises(pretrain.UserError, match=message):
-            space.train(name, **own)
+            space.train(name, **keys)
 
 
 def test_a_resumed_run_that_is_too_short_to_get_narrow_is_refused(space):
@@ -207,7 +207,7 @@ def train_each(jobs):
 
 
 @pytest.mark.slow
-def test_two_ranks_on_every_stage_and_precision_give_one_curve(space, whole):
+def test_two_ranks_on_every_stage_and_precision_give_one_curve(space, baseline):
     def job(name, stage, precision="fp32", **changes):
         scale = {"fp16": {"enabled": True, "initial_scale_power": 8}} if precision == "fp16" else {}
         engine = engine_json(stage, precision, gradient_accumulation_steps=2, **scale)
@@ -216,7 +216,7 @@ def test_two_ranks_on_every_stage_and_precision_give_one_curve(space, whole):
     space.train("moved", [StopAfter(2)], **settings(space))
     exact = {"fp32-1": job("fp32-1", 1), "moved": job("moved", 3, model__activation_checkpointing=True)}
     # Rounding can swap two channels that matter alike. So these begin after the last round, while channels still fade.
-    start = {"start__checkpoint": whole.output / "checkpoints" / "step-4", "start__restore": "everything"}
+    start = {"start__checkpoint": baseline.output / "checkpoints" / "step-4", "start__restore": "everything"}
     rounded = {"bf16-0": job("bf16-0", 0, "bf16", **start), "fp16-2": job("fp16-2", 2, "fp16", **start)}
     alone = job("alone-3", 3, "bf16", compress__compactors_only=True)
     # One start of the ranks does them all.
@@ -225,11 +225,11 @@ def test_two_ranks_on_every_stage_and_precision_give_one_curve(space, whole):
 
     for name in exact:
         for key in ("loss", "grad_norm", "eval_loss", "kept_compactor_norm"):
-            assert space.series(name, key) == pytest.approx(space.series("whole", key), abs=1e-4), name
-        torch.testing.assert_close(space.weights(name), space.weights("whole"), atol=1e-4, rtol=0)
+            assert space.series(name, key) == pytest.approx(space.series("baseline", key), abs=1e-4), name
+        torch.testing.assert_close(space.weights(name), space.weights("baseline"), atol=1e-4, rtol=0)
     for name in rounded:
-        assert space.series(name) == pytest.approx(space.series("whole")[4:], rel=1e-2), name
+        assert space.series(name) == pytest.approx(space.series("baseline")[4:], rel=1e-2), name
     for name in [*rounded, "alone-3"]:
-        assert held_out_loss(space, name) == pytest.approx(space.series(name, "eval_loss")[-1], rel=2e-3), name
+        assert validation_loss(space, name) == pytest.approx(space.series(name, "eval_loss")[-1], rel=2e-3), name
     kept = stored(space, "alone-3", 8)
     assert all(torch.equal(kept[f"weight/{name}"], tensor.flatten()) for name, tensor in space.weights("wide").items())
