@@ -16,6 +16,7 @@ def make_sources(folder: Path, model_name: str) -> dict[str, float]:
     import transformers
 
     import pretrain
+    from pretrain import distributed
     from pretrain.engine.deepspeed_import import load_deepspeed
 
     experiment = pretrain.Experiment(output=str(folder / "run"), steps=1, eval_every=0, device="cpu", deepspeed={})
@@ -26,7 +27,7 @@ def make_sources(folder: Path, model_name: str) -> dict[str, float]:
     model.config.save_pretrained(folder / "zero3")
     size = sum(parameter.nbytes for parameter in model.parameters())
     config = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "reduce_bucket_size": 10**7}}
-    deepspeed, ids = load_deepspeed(torch.device("cpu")), torch.arange(8)[None]
+    deepspeed, ids = load_deepspeed(distributed.join("cpu").device), torch.arange(8)[None]
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
     engine.backward(engine(ids, labels=ids).loss)
     engine.step()

@@ -1,7 +1,7 @@
 """The first stage of every command: checking the experiment, and joining the other ranks."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -12,7 +12,8 @@ from pretrain.config.validation import validate
 from pretrain.distributed import Ranks
 from pretrain.distributed.timeouts import hang_seconds
 from pretrain.distributed.watchdog import watched
-from pretrain.engine.memory.estimates import explained_exhaustion, keep_freed_memory
+from pretrain.engine.memory.estimates import explained_exhaustion
+from pretrain.engine.process_state import preserved_process
 from pretrain.errors import PretrainError, brief
 from pretrain.metrics.console import Console
 
@@ -31,13 +32,16 @@ def check_experiment(experiment: Experiment) -> Experiment:
 
 
 @contextmanager
-def join_job(device: str, hang_timeout: str, stream: TextIO) -> Iterator[Job]:
-    """In the block, the log goes to `stream`, and a rank that dies or hangs ends the job."""
+def join_job(device: str | None, hang_timeout: str, stream: TextIO) -> Iterator[Job]:
+    """In the block, the log goes to `stream`, and a rank that dies or hangs ends the job.
+
+    `device` is None for work that runs no model. Afterwards, the calling process is as it was.
+    """
     seconds = hang_seconds(hang_timeout)
-    ranks = distributed.join(device, seconds)
-    if ranks.device.type == "cpu":
-        keep_freed_memory()
-    with Console(stream, ranks.is_main) as console:
+    with ExitStack() as stack:
+        stack.enter_context(preserved_process(device))
+        ranks = distributed.join(device or "cpu", seconds)
+        console = stack.enter_context(Console(stream, ranks.is_main))
         try:
             with watched(ranks, seconds, console.write_to_file), explained_exhaustion():
                 yield Job(ranks, console)

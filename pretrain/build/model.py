@@ -43,19 +43,19 @@ class TrainableModel:
 
 
 def prepare_model(settings: Settings, start: StartingPoint, inputs: Inputs, ranks: Ranks) -> TrainableModel:
-    experiment, engine = settings.experiment, settings.engine
+    experiment, engine, config = settings.experiment, settings.engine, settings.experiment.model
     with ranks.together():
         if adds_words(experiment.tokenizer) and start.state and start.restore != "resume":
             raise UserError("Words cannot be added to a checkpoint.", "Start from the run's model/, in model.name.")
         transform = choose_transform(experiment, start, inputs, ranks)
-        stock = create_model(experiment.model, start, inputs, experiment.seed)
+        stock = create_model(config, start, inputs, experiment.seed)
         check_length(stock, experiment.data.max_length)  # now with the real padding id
         untrained = untrained_tensors(stock)
         transform.wrap(stock)
-        packed = pack(stock, inputs.objective, experiment.model.attention, ranks.device, engine.dtype)
+        packed = pack(stock, inputs.objective, config.attention, ranks.device, engine.dtype, config.optimized)
         if engine.activation_checkpointing:
             recompute_layers(stock)
-        if experiment.model.compile and not compile_layers(packed):
+        if config.compile and not compile_layers(packed):
             log.warning("model.compile is set, but %s has no layers that could be compiled", stock.config.model_type)
     return TrainableModel(ModelWithLoss(packed, inputs.objective), transform, untrained)
 

@@ -9,8 +9,8 @@ import torch
 
 from pretrain.config.experiment import OptimizerConfig
 from pretrain.distributed import Ranks
-from pretrain.engine.bf16_patches import trim_bf16_step
 from pretrain.engine.deepspeed_import import load_deepspeed
+from pretrain.engine.deepspeed_internals import has_overflowed, remove_redundant_work, set_loss_scale
 from pretrain.engine.memory.release import release_tensors
 from pretrain.engine.optimizers import LR_FACTOR, make_optimizer
 from pretrain.engine.optimizers.base import MomentOptimizer
@@ -88,9 +88,10 @@ class Engine:
         catalogue = {p: (name, tuple(p.shape)) for name, p in model.named_parameters() if p.requires_grad}
         unrounded = InMemory({name: parameter.data for name, parameter in model.named_parameters()})
         self._parameters = list(catalogue)
+        self._optimizer = make_optimizer(model, optimizer, settings.json_file)
         self._engine, *_ = load_deepspeed(ranks.device).initialize(
             model=_InPrecision(scorer, settings, ranks.device),
-            optimizer=make_optimizer(model, optimizer, settings.json_file),
+            optimizer=self._optimizer,
             config=settings.for_deepspeed(),
         )
         slabs = find_partitions(self._engine.optimizer, settings.stage, catalogue, ranks)
@@ -98,14 +99,12 @@ class Engine:
         self.state.check_layout(unrounded, settings.weight_dtype)
         if settings.dtype != torch.float32 and not settings.autocast:
             self.state.load_weights(unrounded)  # DeepSpeed made its fp32 copies from the rounded weights
-        if settings.stage and isinstance(self._engine.basic_optimizer, MomentOptimizer):
-            self._engine.basic_optimizer.locate(slabs, ranks.sum_on_device)
-        if isinstance(self._engine.basic_optimizer, Muon) and settings.dtype == torch.bfloat16:
-            self._engine.basic_optimizer.product_dtype = settings.dtype
-        if hasattr(self._engine.optimizer, "bf16_groups"):
-            trim_bf16_step(self._engine.optimizer, ranks.size)
-        if ranks.size == 1 and (settings.stage == 0 or hasattr(self._engine.optimizer, "bf16_groups")):
-            self._engine.enable_backward_allreduce = False  # it would only copy the gradients about
+        if settings.stage and isinstance(self._optimizer, MomentOptimizer):
+            self._optimizer.locate(slabs, ranks.sum_on_device)
+        if isinstance(self._optimizer, Muon) and settings.dtype == torch.bfloat16:
+            self._optimizer.product_dtype = settings.dtype
+        if scorer.model.optimized:
+            remove_redundant_work(self._engine, settings.stage, ranks.size)
 
     @without_cudnn_attention()
     def step(
@@ -113,10 +112,10 @@ class Engine:
     ) -> StepResult:
         """Every rank passes the same number of micro-batches, and the same label `counts` of the global batch."""
         engine, device, scale = self._engine, self._ranks.device, self.loss_scale.value
-        for group in engine.basic_optimizer.param_groups:
+        for group in self._optimizer.param_groups:
             group["lr"] = lr * group[LR_FACTOR]
         if self._settings.stage and self._settings.dtype == torch.float16:
-            engine.optimizer.loss_scaler.cur_scale = scale
+            set_loss_scale(engine.optimizer, scale)
         factor = self._ranks.size * (1.0 if self._settings.stage else scale)  # DeepSpeed averages over ranks
         factors = [factor * weight / max(count, 1) for weight, count in zip(self._weights, counts, strict=True)]
         weights = torch.tensor(factors).to(device, non_blocking=True)
@@ -184,7 +183,7 @@ class Engine:
 
     def _update_with_zero(self) -> float:
         self._engine.step()
-        return math.inf if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+        return math.inf if has_overflowed(self._engine.optimizer) else float(self._engine.get_global_grad_norm())
 
     def _update_whole(self, scale: float) -> float:
         """On stage 0, DeepSpeed reports no norm and would apply infinite gradients."""

@@ -44,13 +44,6 @@ class EngineSettings:
     weight_group: int
     """Ranks among which ZeRO-3 keeps a second copy of the weights (hpZ). 1 for none."""
 
-    @classmethod
-    def resolve(cls, experiment: Experiment, ranks: Ranks, fastest: torch.dtype | None = None) -> "EngineSettings":
-        """`resolve_settings`, changing the experiment in place."""
-        resolved, settings = resolve_settings(experiment, ranks, fastest)
-        vars(experiment).update(vars(resolved))
-        return settings
-
     @property
     def offloads(self) -> bool:
         device = self.json_file.get("zero_optimization.offload_optimizer.device", "none")
@@ -198,12 +191,3 @@ def _precision(json_file: DeepSpeedJson, device: torch.device, fastest: torch.dt
     if enabled:
         return halves[enabled[0]], False
     return (fastest if f"{DTYPE_NAMES[fastest]}.enabled" in json_file.automatic else torch.float32), False
-
-
-def resolve_settings(
-    experiment: Experiment, ranks: Ranks, fastest: torch.dtype | None = None
-) -> tuple[Experiment, EngineSettings]:
-    import copy
-
-    experiment = copy.deepcopy(experiment)
-    return experiment, EngineSettings.resolve(experiment, ranks, fastest)

@@ -55,7 +55,8 @@ def evaluate(experiment: Experiment, sample_bytes: int, finds_objective: bool = 
             if isinstance(objective, Task):
                 objective.adopt_labels(inputs.config)
             stock = load_trained_model(experiment, start, inputs)
-            packed = pack(stock, objective, experiment.model.attention, ranks.device, settings.engine.dtype)
+            attention, optimized = experiment.model.attention, experiment.model.optimized
+            packed = pack(stock, objective, attention, ranks.device, settings.engine.dtype, optimized)
         sets = load_eval_sets(inputs, ranks) if inputs.files.eval else _runs_own_split(experiment, start, inputs, ranks)
         sizes = {f"the number of examples in data.eval {name}".strip(): len(one) for name, one in sets.items()}
         ranks.require_same(sizes, "Give every host the same data.")

@@ -15,6 +15,7 @@ from pretrain.build.job import check_experiment, join_job
 from pretrain.config.durations import Duration
 from pretrain.config.experiment import Experiment
 from pretrain.engine.deepspeed_json import DeepSpeedJson
+from pretrain.engine.process_state import preserved_process
 from pretrain.errors import UserError
 from pretrain.evaluation.trained_model import newest_weights
 from pretrain.finetuning.folder import claim
@@ -31,6 +32,7 @@ _LEARNING_RATE = 5e-5
 _EPOCHS = 3
 
 
+@preserved_process()
 def finetune(experiment: Experiment, seeds: int, finds_objective: bool = False) -> dict[str, Any] | None:
     """None if a run was stopped early: the same call then resumes it. Every rank calls this.
 

@@ -45,6 +45,8 @@ class Objective:
     """Keys of an example's targets that are not loss terms."""
     length_change: int | None = None
     """What `corrupt` adds to a text's length. If that is not fixed, every rank has to build every example."""
+    fuses_loss = True
+    """Follows `model.optimized`."""
 
     def __init__(self, config: ObjectiveConfig, vocabulary: Vocabulary, max_length: int) -> None:
         self.config, self.max_length = config, max_length
@@ -75,7 +77,7 @@ class Objective:
         return text.stored_mask or self.masker(text, rng)
 
     def summed_loss(self, term: str, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return summed_cross_entropy(logits, labels)
+        return summed_cross_entropy(logits, labels, self.fuses_loss)
 
     @property
     def weights(self) -> Sequence[float]:

@@ -10,9 +10,9 @@ _CPU_BLOCK, _GPU_BLOCK = 1 << 19, 1 << 26
 _MIN_EXACT_PROBABILITY = 1e-30
 
 
-def summed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+def summed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor, fused: bool = True) -> torch.Tensor:
     # In fp16, small probabilities would vanish before the loss scale reaches them.
-    if logits.requires_grad and logits.dtype != torch.float16 and len(labels):
+    if fused and logits.requires_grad and logits.dtype != torch.float16 and len(labels):
         return _CrossEntropy.apply(logits, labels)
     return _block_by_block(logits, labels)
 

@@ -23,6 +23,7 @@ from pretrain.distributed import ALONE
 from pretrain.engine.model_transform import ModelTransform
 from pretrain.engine.optimizers import state_values
 from pretrain.engine.settings import DTYPE_NAMES, EngineSettings
+from pretrain.engine.process_state import preserved_process
 from pretrain.errors import UserError, redact
 from pretrain.metrics import formatting
 from pretrain.metrics.console import Console
@@ -32,6 +33,7 @@ from pretrain.planning.layouts import Layout, Layouts
 from pretrain.planning.machine import Machine
 
 
+@preserved_process()
 def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float) -> dict[str, Any]:
     """The plan, as `--json` prints them."""
     experiment = check_experiment(experiment)

@@ -110,7 +110,8 @@ class Layouts:
     def _activations(self, settings: EngineSettings) -> Activations:
         key, device = (settings.dtype, settings.autocast, settings.activation_checkpointing), self.machine.ranks.device
         if key not in self._measured:
-            model = pack_with_kernel(self.build_model(), self.objective, self._kernel(settings.dtype), device)
+            kernel, optimized = self._kernel(settings.dtype), self.experiment.model.optimized
+            model = pack_with_kernel(self.build_model(), self.objective, kernel, device, optimized)
             if settings.activation_checkpointing:
                 recompute_layers(model.stock)
             scorer = ModelWithLoss(model, self.objective)

@@ -35,7 +35,7 @@ class Prepared:
 def prepare(experiment: Experiment) -> Prepared:
     """Tokenize and index the experiment's data into the cache, where `train` finds it. Ranks share the work."""
     experiment = check_experiment(experiment)
-    with join_job("cpu", experiment.hang_timeout, sys.stderr) as job:
+    with join_job(None, experiment.hang_timeout, sys.stderr) as job:
         inputs = resolve_inputs(experiment, find_start(experiment, job.ranks), job.ranks)
         data = load_data(experiment, inputs, job.ranks, job.console.show_progress)
         with job.ranks.together():

@@ -12,7 +12,7 @@ from pretrain.config.experiment import ObjectiveConfig
 from pretrain.distributed import Ranks
 from pretrain.engine.memory.activations import activations_ceiling, measure_activations, peak_of_passes
 from pretrain.engine.memory.estimates import ModelState
-from pretrain.engine.settings import EngineSettings
+from pretrain.engine.settings import resolve_settings
 from pretrain.main import main
 from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.models.building import ModelSource, build_model
@@ -137,6 +137,6 @@ def test_a_loss_that_cannot_run_without_values_still_trains(workspace, monkeypat
 @pytest.mark.parametrize("ranks", [1, 8])
 def test_what_is_offloaded_takes_no_room_on_the_gpu(workspace, ranks):
     gpus = Ranks(0, ranks, ranks, torch.device("cuda"))
-    settings = EngineSettings.resolve(workspace.experiment(deepspeed="zero3_offload"), gpus, torch.bfloat16)
+    _, settings = resolve_settings(workspace.experiment(deepspeed="zero3_offload"), gpus, torch.bfloat16)
     small, large = (ModelState(billions * 10**9, 2, settings, gpus).bytes_to_come for billions in (3, 30))
     assert 2e9 < small == large < 5e9  # DeepSpeed keeps up to a billion weights gathered

@@ -116,6 +116,6 @@ def test_a_diverged_run_pushes_out_no_checkpoint_and_exports_nothing(workspace):
         with pytest.raises(RunFailed, match="last 6 steps were not finite"):
             workspace.train(**settings)
     assert workspace.checkpoints() == ["step-2", "step-5"]
-    with pytest.raises(RunFailed, match="held-out loss is not finite"):
+    with pytest.raises(RunFailed, match="validation loss is not finite"):
         workspace.train("blown", **SGD | {"optimizer__lr": 1e30}, steps=1, eval_every=1)
     assert not list(workspace.folder.glob("*/model"))

@@ -142,7 +142,7 @@ def test_speed_and_mfu_follow_from_the_tokens_and_the_matmuls_that_pytorch_count
         return result
 
     monkeypatch.setitem(kernels.KERNELS, "sdpa", kernels.plain)  # PyTorch counts these two
-    monkeypatch.setattr(packed, "replace_linears", lambda *_: None)
+    monkeypatch.delitem(packed.OPTIMIZATIONS, "linear")
     monkeypatch.setattr(Engine, "step", counted)
     monkeypatch.setattr(
         MetricsRecorder, "on_log", lambda self, line: self.lines.append({**line, "time": next(seconds)})

@@ -24,7 +24,7 @@ def check_against_the_cpu(workspace, device, model, precision, stage, **more):
     settings |= {"deepspeed": engine_json(stage, precision, gradient_accumulation_steps=2, **low_scale)}
     done = run([sys.executable, "-m", "pretrain", *workspace.flags(device=device, **settings, **more)])
     assert done.returncode == 0, done.stdout
-    assert "passed over" not in done.stdout
+    assert not any(words in done.stdout for words in ("kernel is not used", "is turned off", "runs padded"))
     for key in ("loss", "eval_loss"):
         assert workspace.series(key=key) == pytest.approx(workspace.series("expected", key), rel=TOLERANCE[precision])
     assert all(line["forward_seconds"] > 0 and not line["skipped_steps"] for line in workspace.lines())

@@ -13,7 +13,7 @@ from pretrain import distributed
 from pretrain.distributed import ALONE
 from pretrain.engine.engine import Engine
 from pretrain.engine.memory import trial
-from pretrain.engine.settings import EngineSettings
+from pretrain.engine.settings import resolve_settings
 from pretrain.errors import UserError
 from pretrain.models.batch import PackedBatch
 from tests.support.objectives import settings_for
@@ -156,7 +156,7 @@ def test_a_trial_leaves_the_weights_gradients_buffers_and_rng(workspace):
     scorer, _ = make_scorer("bert", **dict.fromkeys(NO_DROPOUT, 0.1))
     scorer.register_buffer("calls", torch.zeros(()))
     scorer.register_forward_pre_hook(lambda module, _: module.calls.add_(1) and None)
-    settings = EngineSettings.resolve(workspace.experiment(), ALONE, torch.float32)
+    _, settings = resolve_settings(workspace.experiment(), ALONE, torch.float32)
     own, before = list(scorer.parameters()), {name: t.clone() for name, t in scorer.state_dict().items()}
     batch, rng = PackedBatch.of(make_examples(), ["mlm"]), torch.get_rng_state()
     assert trial.fits(scorer, batch, settings, ALONE.device, reserved=0)

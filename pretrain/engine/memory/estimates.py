@@ -1,7 +1,5 @@
 """The memory that a run takes, by which it sizes its micro-batches, and what to say when memory runs out."""
 
-import ctypes
-import platform
 import re
 import traceback
 from collections.abc import Iterator
@@ -12,7 +10,7 @@ import torch
 
 from pretrain.config.experiment import OptimizerConfig
 from pretrain.distributed import Ranks
-from pretrain.engine.hardware import is_allocation_limited, memory_per_rank
+from pretrain.engine.hardware import memory_per_rank
 from pretrain.engine.memory.activations import MOST_TOKENS, Activations, activations_ceiling, measure_activations
 from pretrain.engine.optimizers import state_values
 from pretrain.engine.settings import EngineSettings
@@ -125,18 +123,6 @@ def kernel_cache_bytes(settings: EngineSettings, ranks: Ranks, steps: int | None
     """For bf16 on a CPU, oneDNN keeps a kernel for each shape, and each step brings new ones until it is full."""
     is_cached = ranks.device.type == "cpu" and settings.dtype == torch.bfloat16
     return is_cached * _KERNEL_BYTES_PER_STEP * min(steps or _STEPS_TO_FILL_CACHE, _STEPS_TO_FILL_CACHE)
-
-
-def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor's pages back to the kernel, and every step faults them in again."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
-    if is_allocation_limited():  # the gaps in a heap count against the limit, and no trial can foresee them
-        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
-    else:
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
-        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from pretrain.engine.deepspeed_internals import torch_optimizer
+
 
 def release_tensors(engine: Any) -> None:
     """Empty a destroyed DeepSpeed engine and its model.
@@ -20,7 +22,7 @@ def release_tensors(engine: Any) -> None:
         vars(parameter).clear()  # ZeRO hangs its slices here
     for buffer in engine.module.buffers():
         buffer.data = buffer.new_empty(0)
-    for holder in (engine.optimizer, engine.basic_optimizer):
+    for holder in (engine.optimizer, torch_optimizer(engine)):
         vars(holder).clear()
 
 
