@@ -16,12 +16,12 @@ from pretrain.data.store.sharding import ShowProgress
 from pretrain.data.store.source import Source
 from pretrain.data.stream.mixing import Mixture, Order
 from pretrain.data.stream.order import Stream, derive_seed
-from pretrain.data.stream.validation_split import hold_out
+from pretrain.data.stream.validation_split import split_validation
 from pretrain.distributed import ALONE, Ranks
 from pretrain.errors import DataSettingNeeded, UserError
 from pretrain.objectives.base import Objective
 from pretrain.objectives.builtin.cls import Classification
-from pretrain.objectives.examples import CorruptedTexts, Examples, HeldOutTexts, JoinedExamples
+from pretrain.objectives.examples import CorruptedTexts, Examples, JoinedExamples, ValidationTexts
 from pretrain.objectives.needs import unmet_need
 from pretrain.objectives.task import Task
 from pretrain.objectives.texts.base import Texts
@@ -80,7 +80,7 @@ def load_data(
         for number, source in enumerate(sources.train):
             corpora = [Corpus.of(shards) for shards in source.epochs]
             if not sources.eval:
-                corpora[0], part = hold_out(corpora[0], experiment.data.holdout)
+                corpora[0], part = split_validation(corpora[0], experiment.data.holdout)
                 split_off += [(f"the validation split of {source.name}", part)] if part.num_tokens else []
             seed = derive_seed("source", experiment.seed, number) if number else experiment.seed
             texts = [_texts(objective, corpus, seed, cache, source.name) for corpus in corpora]
@@ -88,7 +88,7 @@ def load_data(
             by_source.append(_joined([CorruptedTexts(objective, epoch, seed) for epoch in texts]))
             train += corpora
         order = mixed(streams, experiment.data)
-        weights = order.shares if isinstance(order, Mixture) else [1.0]
+        weights = order.fractions if isinstance(order, Mixture) else [1.0]
         automatic = [_validation_examples(objective, part, cache, name) for name, part in split_off]
         return Data(
             sources=sources.train,
@@ -145,7 +145,7 @@ def _learn_labels(task: Task, sources: Sequence[Source], cache: Cache) -> None:
 
 def _refuse_single_texts_beside_pairs(sources: Sources) -> None:
     """A second text is optional, so a file that lacks its column would be accepted in silence."""
-    compared = [source for source in (sources.train[0], *sources.eval.values()) if not source.corpus.is_ready_made]
+    compared = [source for source in (sources.train[0], *sources.eval.values()) if not source.corpus.is_preprocessed]
     by_kind = {
         any(TARGET in shard.layout and shard.layout[TARGET]["count"] for shard in source.shards): source.name
         for source in compared
@@ -158,11 +158,11 @@ def _refuse_single_texts_beside_pairs(sources: Sources) -> None:
 
 
 def _validation_examples(objective: Objective, corpus: Corpus, cache: Cache, name: str) -> Examples:
-    return HeldOutTexts(objective, _texts(objective, corpus, _EVAL_SEED, cache, name), _EVAL_SEED)
+    return ValidationTexts(objective, _texts(objective, corpus, _EVAL_SEED, cache, name), _EVAL_SEED)
 
 
 def _texts(objective: Objective, corpus: Corpus, seed: int, cache: Cache, name: str) -> Texts:
-    if corpus.is_ready_made:
+    if corpus.is_preprocessed:
         return objective.texts(corpus, seed, cache)
     kinds = {"label" if LABEL_NAME in s.layout else "target" if TARGET in s.layout else None for s in corpus.shards}
     if objective.needs.column and (

@@ -66,7 +66,7 @@ def resolve_inputs(
         config = source.config(overrides, Vocabulary.of(chosen.tokenizer))
         if adds_words(experiment.tokenizer) and not start.folder:
             chosen = with_added_words(chosen, experiment.tokenizer, files)
-            config.vocab_size = max(config.vocab_size, max(chosen.former_pieces, default=0) + 1)
+            config.vocab_size = max(config.vocab_size, max(chosen.original_ids, default=0) + 1)
 
         objective, target = (
             objective_class(experiment.objective, Vocabulary.of(chosen.tokenizer), data.max_length),

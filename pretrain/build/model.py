@@ -21,7 +21,13 @@ from pretrain.engine.model_transform import ModelTransform
 from pretrain.engine.state import WEIGHT
 from pretrain.errors import UserError
 from pretrain.models.adapting import add_words, copy_into, deep_init, untie
-from pretrain.models.building import build_model, check_length, load_model, recompute_layers, reserved_rows
+from pretrain.models.building import (
+    build_model,
+    check_length,
+    enable_activation_checkpointing,
+    load_model,
+    reserved_rows,
+)
 from pretrain.models.exporting import EXTRA, UNTRAINED_FILE, untrained_tensors
 from pretrain.models.optimized.compiling import compile_layers
 from pretrain.models.packed import PackedModel
@@ -54,7 +60,7 @@ def prepare_model(settings: Settings, start: StartingPoint, inputs: Inputs, rank
         transform.wrap(stock)
         packed = pack(stock, inputs.objective, config.attention, ranks.device, engine.dtype, config.optimized)
         if engine.activation_checkpointing:
-            recompute_layers(stock)
+            enable_activation_checkpointing(stock)
         if config.compile and not compile_layers(packed):
             log.warning("model.compile is set, but %s has no layers that could be compiled", stock.config.model_type)
     return TrainableModel(ModelWithLoss(packed, inputs.objective), transform, untrained)
@@ -77,7 +83,7 @@ def create_model(config: ModelConfig, start: StartingPoint, inputs: Inputs, seed
     is_loaded = source.is_trained and not start.state and torch.get_default_device().type != "meta"
     if is_loaded:
         model = load_model(inputs.model_class, inputs.config, source.name, seed, source.fields)
-        add_words(model, dict(inputs.chosen_tokenizer.former_pieces))
+        add_words(model, dict(inputs.chosen_tokenizer.original_ids))
         if config.deep_init:
             log.warning("model.deep_init has no effect on loaded weights")
     else:
@@ -110,7 +116,7 @@ def _take_weights(model: transformers.PreTrainedModel, checkpoint: Checkpoint, r
         shape = checkpoint.shapes.get(key)
         fits = shape == parameter.shape
         if shape and (restore == "weights" or (fits and restore == "optimizer")):
-            fits = copy_into(parameter, name, checkpoint.read_whole(key), reserved_rows(model))
+            fits = copy_into(parameter, name, checkpoint.read_tensor(key), reserved_rows(model))
         if not fits and restore == "weights" and (shape is None or "classifier." in name):
             fresh.append(name)
         elif not fits:

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from pretrain.build.data_files import DataFiles, FileGroup
 from pretrain.data.readers.examples import Conventions
 from pretrain.data.store.sharding import Sharder, ShowProgress
-from pretrain.data.store.source import Source, gather, is_store
+from pretrain.data.store.source import Source, build_source, is_store
 from pretrain.data.store.tokenizing import TextEncoder
 from pretrain.distributed import Ranks
 from pretrain.errors import redact
@@ -50,6 +50,6 @@ def tokenize_files(
 
     def source(group: FileGroup) -> Source:
         name = printable(redact(", ".join(group.entries)))
-        return gather(name, group.key, group.files, shards, vocabulary, files.cache)
+        return build_source(name, group.key, group.files, shards, vocabulary, files.cache)
 
     return Sources(list(map(source, files.train)), {name: source(group) for name, group in files.eval.items()})

@@ -27,8 +27,8 @@ def plan_timeline(settings: Settings, data: Data, transform: ModelTransform) -> 
     intervals = Intervals.of(experiment, data.order)
     steps = intervals.expected_steps(experiment.batch, data.mean_length)
     schedule = make_schedule(experiment, settings.engine.json_file, intervals.length, steps)
-    if isinstance(schedule, Schedule) and (oddity := schedule.oddity()):
-        log.warning("%s", oddity)
+    if isinstance(schedule, Schedule) and (length_warning := schedule.length_warning()):
+        log.warning("%s", length_warning)
     if plan := transform.plan(steps):
         log.info("%s", plan)
     return Timeline(intervals, steps, schedule)

@@ -9,15 +9,15 @@ from transformers import PreTrainedTokenizerBase
 
 from pretrain.build.data_files import DataFiles
 from pretrain.build.starting_point import StartingPoint
+from pretrain.build.tokenizer_training import sample_text, train_tokenizer
 from pretrain.config.experiment import TokenizerConfig
 from pretrain.data.store.prepared import TARGET_TOKENIZER
 from pretrain.data.store.source import is_store
-from pretrain.data.tokenizer_training import learn_tokenizer, sample_text
 from pretrain.errors import UserError, redact
 from pretrain.models.building import ModelSource
 from pretrain.storage.remote import stage
 from pretrain.storage.text import read_text
-from pretrain.tokenization.added_words import grow
+from pretrain.tokenization.added_words import extend_tokenizer
 from pretrain.tokenization.tokenizer import SENTINEL, load_tokenizer
 
 _SENTINELS = 100
@@ -31,7 +31,7 @@ class ChosenTokenizer:
     tokenizer: PreTrainedTokenizerBase
     description: str
     is_trained_here: bool = False
-    former_pieces: Mapping[int, list[int]] = field(default_factory=dict)
+    original_ids: Mapping[int, list[int]] = field(default_factory=dict)
     """For each word that was added, the ids that it was split into before."""
 
 
@@ -51,7 +51,7 @@ def choose_tokenizer(
     if store := next(filter(is_store, files.train_files), None):
         folder = store.local_folder(files.cache) / "tokenizer"
         return ChosenTokenizer(load_tokenizer(str(folder)), "the prepared store's")
-    tokenizer = learn_tokenizer(files.train_files, files.options, config, files.cache)
+    tokenizer = train_tokenizer(files.train_files, files.options, config, files.cache)
     if needs_sentinels:
         tokenizer.add_tokens([SENTINEL.format(number) for number in range(_SENTINELS)], special_tokens=True)
     return ChosenTokenizer(tokenizer, "trained on data.train", is_trained_here=True)
@@ -67,9 +67,9 @@ def with_added_words(chosen: ChosenTokenizer, config: TokenizerConfig, files: Da
         path = Path(stage(config.add_words, "tokenizer.add_words", files.cache)).expanduser()
         listed = [line for line in map(str.strip, read_text(path).split("\n")) if line]
     sample = list(sample_text(files.train_files, files.options, _SAMPLE_CHARACTERS_FOR_NEW_WORDS, files.cache))
-    growth = grow(chosen.tokenizer, listed, config.learn_words, sample)
-    description = f"{chosen.description}, with {len(growth.former_pieces):,} new words"
-    return replace(chosen, tokenizer=growth.tokenizer, description=description, former_pieces=growth.former_pieces)
+    growth = extend_tokenizer(chosen.tokenizer, listed, config.learn_words, sample)
+    description = f"{chosen.description}, with {len(growth.original_ids):,} new words"
+    return replace(chosen, tokenizer=growth.tokenizer, description=description, original_ids=growth.original_ids)
 
 
 def choose_target_tokenizer(

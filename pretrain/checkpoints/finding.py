@@ -8,8 +8,8 @@ from pretrain.checkpoints.remote_history import RemoteCheckpointHistory
 from pretrain.distributed import Ranks
 from pretrain.errors import UserError
 from pretrain.storage.cache import Cache, digest
-from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url, stage
+from pretrain.storage.remote_folder import RemoteFolder
 from pretrain.storage.visibility import exists
 
 

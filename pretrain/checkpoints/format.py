@@ -105,7 +105,7 @@ class Checkpoint:
         assert len(values) == count, f"{key} has a gap"
         return values
 
-    def read_whole(self, key: str) -> torch.Tensor:
+    def read_tensor(self, key: str) -> torch.Tensor:
         return self.read(key, 0, math.prod(self.shapes[key])).view(self.shapes[key])
 
     @functools.cached_property

@@ -16,8 +16,8 @@ from pretrain.distributed import Ranks
 from pretrain.errors import RunFailed
 from pretrain.storage.atomic import host_tag, writing
 from pretrain.storage.cache import Cache
-from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import stage
+from pretrain.storage.remote_folder import RemoteFolder
 
 _STEP = re.compile(rf"{CHECKPOINTS}/step-(0|[1-9][0-9]*)/(.+)")
 _DAMAGED = f"damaged-{MANIFEST}"

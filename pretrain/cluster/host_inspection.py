@@ -17,8 +17,8 @@ from pretrain.distributed.gpus import expects_gpu, require_cuda
 from pretrain.engine.hardware import fastest_dtype
 from pretrain.engine.settings import DTYPE_NAMES
 from pretrain.errors import PretrainError, UserError
-from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
+from pretrain.storage.remote_folder import RemoteFolder
 from pretrain.storage.shipped import installation
 from pretrain.storage.visibility import existing_parent
 

@@ -11,8 +11,8 @@ from pretrain.config.experiment import Experiment
 from pretrain.errors import PretrainError, redact
 from pretrain.runs.files import LOG, MARKER
 from pretrain.storage.cache import Cache
-from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
+from pretrain.storage.remote_folder import RemoteFolder
 from pretrain.storage.visibility import exists
 
 

@@ -31,11 +31,11 @@ def run(arguments: Sequence[str]) -> int:
     experiment, flags = parse_with_model(parser(), arguments)
     if (folder := run_of(str(experiment.model.name))) and (folder / CONFIG).is_file():
         _inherit_from_run(experiment, folder / CONFIG, arguments)
-    from pretrain import distributed  # it imports torch, which --help must not
+    from pretrain.distributed.placement import is_first_rank  # it imports torch, which --help must not
     from pretrain.evaluation.standalone import evaluate
 
     sets = evaluate(experiment, int(flags.sample_bytes), finds_objective=experiment.objective.name == AUTO)
-    if distributed.join(experiment.device).is_main:
+    if is_first_rank():
         print(as_json(sets.get("") or {"sets": sets}) if flags.json else as_table(sets) + _notes(list(sets.values())))
     return 0
 

@@ -22,14 +22,14 @@ def parser() -> ArgumentParser:
 
 def run(arguments: Sequence[str]) -> int:
     experiment, flags = parse_with_model(parser(), arguments)
-    from pretrain import distributed  # it imports torch, which --help must not
+    from pretrain.distributed.placement import is_first_rank  # it imports torch, which --help must not
     from pretrain.finetuning.seeds import finetune
 
     with redirect_stdout(sys.stderr if flags.json else sys.stdout):
         report = finetune(experiment, int(flags.seeds), finds_objective=experiment.objective.name == AUTO)
     if report is None:
         return INTERRUPTED
-    if distributed.join(experiment.device).is_main:
+    if is_first_rank():
         columns = {f"seed {seed}": metrics for seed, metrics in report["seeds"].items()}
         columns |= {"mean": report["mean"], "std": report["std"]} if len(columns) > 1 else {}
         ending = f"The model of seed {report['best_seed']} is in {report['model']}"

@@ -17,12 +17,12 @@ def parser() -> ArgumentParser:
 
 def run(arguments: Sequence[str]) -> int:
     experiment, flags = parse(parser(), arguments)
-    from pretrain import distributed  # it imports torch, which --help must not
+    from pretrain.distributed.placement import is_first_rank  # it imports torch, which --help must not
 
     summary = dataclasses.asdict(api.prepare(experiment))
     text = summary.pop("description")
     if flags.json:
         text = json.dumps({name: value for name, value in summary.items() if value is not None})
-    if distributed.join("cpu").is_main:
+    if is_first_rank():
         print(text)
     return 0

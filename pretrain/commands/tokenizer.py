@@ -20,11 +20,11 @@ def parser() -> ArgumentParser:
 
 def run(arguments: Sequence[str]) -> int:
     experiment, flags = parse(parser(), arguments)
-    from pretrain.preparation.tokenizer import save_learnt_tokenizer  # it imports torch, which --help must not
+    from pretrain.preparation.tokenizer import save_trained_tokenizer  # it imports torch, which --help must not
 
     folder = Path(flags.to).expanduser().absolute()
     with redirect_stdout(sys.stderr if flags.json else sys.stdout):
-        size = save_learnt_tokenizer(experiment, folder)
+        size = save_trained_tokenizer(experiment, folder)
     if flags.json:
         print(json.dumps({"folder": str(folder), "vocab_size": size}))
     return 0

@@ -80,7 +80,7 @@ class Compressor(ModelTransform):
                 shrunk = gates - self._schedule.shrinkage * marks[name].double()
                 self._set(name, shrunk.where(shrunk > ROUNDING, 0.0))
 
-    def figures(self, state: ShardedState) -> dict[str, float]:
+    def metrics(self, state: ShardedState) -> dict[str, float]:
         gates = self._gates[RESIDUAL]
         metrics = {"kept_width": (gates == 1).sum().item(), "computed_width": (gates > 0).sum().item()}
         for compactor in state.gather(WEIGHT, lambda name: name.endswith(_LOGGED_COMPACTOR)).values():

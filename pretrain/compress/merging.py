@@ -35,7 +35,11 @@ def merge(layout: Layout, weights: Tensors, gates: Tensors) -> tuple[transformer
 
 def merge_checkpoint(checkpoint: Checkpoint) -> tuple[transformers.PreTrainedConfig, Weights]:
     """For one whose state `is_compressing`. The wide weights and the compactors are read one module at a time."""
-    stored, weights, gates = checkpoint.state.recorded, Saved(checkpoint, WEIGHT), Saved(checkpoint, GATE)
+    stored, weights, gates = (
+        checkpoint.state.recorded,
+        CheckpointTensors(checkpoint, WEIGHT),
+        CheckpointTensors(checkpoint, GATE),
+    )
     config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
     layout = Layout(config, stored("compress.width"), stored("compress.strategy")).for_parameters(weights)
     if not is_narrow(layout, gates):
@@ -45,7 +49,7 @@ def merge_checkpoint(checkpoint: Checkpoint) -> tuple[transformers.PreTrainedCon
     return merge(layout, weights, gates)
 
 
-class Saved(Tensors):
+class CheckpointTensors(Tensors):
     """A checkpoint's tensors of one kind, each read when it is asked for."""
 
     def __init__(self, checkpoint: Checkpoint, kind: str) -> None:
@@ -53,7 +57,7 @@ class Saved(Tensors):
         self._keys = {key.removeprefix(f"{kind}/"): key for key in checkpoint.shapes if key.startswith(f"{kind}/")}
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self._checkpoint.read_whole(self._keys[name])
+        return self._checkpoint.read_tensor(self._keys[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)

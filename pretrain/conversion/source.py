@@ -12,9 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from pretrain.checkpoints.state import RunState
+from pretrain.conversion.torch_files import SavedTensor, damaged
 from pretrain.errors import UserError, brief
 from pretrain.storage.text import open_bytes, printable
-from pretrain.storage.torch_files import SavedTensor, damaged
 
 OPTIMIZER_STATE = "optimizer state"
 MERGED = "merged into the narrow weights"

@@ -1,5 +1,6 @@
 """This process's rank and its job's address, from the environment variables of whichever launcher started it."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -48,6 +49,10 @@ class Placement:
         # Jobs that share a Slurm node must not share a port.
         port = 20000 + number("SLURM_JOB_ID") % 10000 if "SLURM_JOB_ID" in variables else DEFAULT_PORT
         return cls(rank, size, local_rank, local_size, address, number("MASTER_PORT", port))
+
+
+def is_first_rank() -> bool:
+    return Placement.of(os.environ).rank == 0
 
 
 def is_without_local_rank(variables: Mapping[str, str]) -> bool:

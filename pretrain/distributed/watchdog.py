@@ -48,7 +48,7 @@ def watched(ranks: Ranks, hang_timeout: float, note: Callable[[str], None]) -> I
         reason = brief(error).rpartition("] ")[2].partition(". ")[0]
         raise LostContact(
             f"Lost contact with another rank, says {ranks.name([ranks.rank])}: {reason}.",
-            "The rank that ended first knows the cause. The same command goes on from the last checkpoint.",
+            "The rank that ended first knows the cause. The same command resumes from the last checkpoint.",
         ) from error
     finally:
         if watchdog:

@@ -14,8 +14,8 @@ from pretrain.doctor.rank_checks import RankCheck
 from pretrain.doctor.results import Outcome
 from pretrain.errors import PretrainError
 from pretrain.runs.mount_checks import check_output_mount
-from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
+from pretrain.storage.remote_folder import RemoteFolder
 
 ALL_REDUCE, SHARED_FOLDER = "all-reduce", "shared folder"
 

@@ -14,8 +14,8 @@ from pretrain.distributed import Ranks
 from pretrain.doctor.synthetic import spell, write_documents, write_vocabulary
 from pretrain.errors import PretrainError
 from pretrain.metrics.callback import Callback
-from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
+from pretrain.storage.remote_folder import RemoteFolder
 from pretrain.storage.visibility import existing_parent
 
 

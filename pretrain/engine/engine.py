@@ -66,44 +66,44 @@ class StepResult:
 class _InPrecision(torch.nn.Module):
     """Applies autocast inside DeepSpeed's engine, which turns off an autocast that surrounds it."""
 
-    def __init__(self, scorer: ModelWithLoss, settings: EngineSettings, device: torch.device) -> None:
+    def __init__(self, model_with_loss: ModelWithLoss, settings: EngineSettings, device: torch.device) -> None:
         super().__init__()
-        self.scorer = scorer
+        self.model_with_loss = model_with_loss
         self._autocast = settings.autocasting(device)
 
     def forward(self, *arguments: Any, instead: Callable | None = None) -> Any:
         with self._autocast:
-            return (instead or self.scorer)(*arguments)
+            return (instead or self.model_with_loss)(*arguments)
 
 
 class Engine:
     def __init__(
-        self, scorer: ModelWithLoss, settings: EngineSettings, optimizer: OptimizerConfig, ranks: Ranks
+        self, model_with_loss: ModelWithLoss, settings: EngineSettings, optimizer: OptimizerConfig, ranks: Ranks
     ) -> None:
-        self._settings, self._ranks, self._terms = settings, ranks, scorer.objective.terms
-        self._objective, self._weights = scorer.objective, scorer.objective.weights
+        self._settings, self._ranks, self._terms = settings, ranks, model_with_loss.objective.terms
+        self._objective, self._weights = model_with_loss.objective, model_with_loss.objective.weights
         self.loss_scale = settings.loss_scale()
         self.updates = 0
-        model = scorer.model.stock
-        catalogue = {p: (name, tuple(p.shape)) for name, p in model.named_parameters() if p.requires_grad}
+        model = model_with_loss.model.stock
+        named_shapes = {p: (name, tuple(p.shape)) for name, p in model.named_parameters() if p.requires_grad}
         unrounded = InMemory({name: parameter.data for name, parameter in model.named_parameters()})
-        self._parameters = list(catalogue)
+        self._parameters = list(named_shapes)
         self._optimizer = make_optimizer(model, optimizer, settings.json_file)
         self._engine, *_ = load_deepspeed(ranks.device).initialize(
-            model=_InPrecision(scorer, settings, ranks.device),
+            model=_InPrecision(model_with_loss, settings, ranks.device),
             optimizer=self._optimizer,
             config=settings.for_deepspeed(),
         )
-        slabs = find_partitions(self._engine.optimizer, settings.stage, catalogue, ranks)
-        self.state = ShardedState(slabs, self._engine, settings.stage, ranks)
+        partitions = find_partitions(self._engine.optimizer, settings.stage, named_shapes, ranks)
+        self.state = ShardedState(partitions, self._engine, settings.stage, ranks)
         self.state.check_layout(unrounded, settings.weight_dtype)
         if settings.dtype != torch.float32 and not settings.autocast:
             self.state.load_weights(unrounded)  # DeepSpeed made its fp32 copies from the rounded weights
         if settings.stage and isinstance(self._optimizer, MomentOptimizer):
-            self._optimizer.locate(slabs, ranks.sum_on_device)
+            self._optimizer.locate(partitions, ranks.sum_on_device)
         if isinstance(self._optimizer, Muon) and settings.dtype == torch.bfloat16:
-            self._optimizer.product_dtype = settings.dtype
-        if scorer.model.optimized:
+            self._optimizer.matmul_dtype = settings.dtype
+        if model_with_loss.model.optimized:
             remove_redundant_work(self._engine, settings.stage, ranks.size)
 
     @without_cudnn_attention()
@@ -137,7 +137,7 @@ class Engine:
             # Zero times a non-finite loss is NaN, so such a loss makes the gradients NaN and the step is skipped.
             engine.backward((losses * (weights + 0 * losses.detach())).sum(), scale_wrt_gas=False)
             timer.end("backward")
-        grad_norm = self._update_with_zero() if self._settings.stage else self._update_whole(scale)
+        grad_norm = self._update_with_zero() if self._settings.stage else self._update_unsharded(scale)
         timer.end("optimizer")
         scores = Scores(self._terms, self._weights, *self._ranks.sum_on_device(totals).tolist(), counts=counts)  # type: ignore[misc]
         skipped, has_loss = not math.isfinite(grad_norm), math.isfinite(scores.loss)
@@ -185,7 +185,7 @@ class Engine:
         self._engine.step()
         return math.inf if has_overflowed(self._engine.optimizer) else float(self._engine.get_global_grad_norm())
 
-    def _update_whole(self, scale: float) -> float:
+    def _update_unsharded(self, scale: float) -> float:
         """On stage 0, DeepSpeed reports no norm and would apply infinite gradients."""
         for parameter in self._parameters:
             if parameter.grad is None:

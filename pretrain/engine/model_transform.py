@@ -23,7 +23,7 @@ class ModelTransform:
     def before_step(self, step: int, state: ShardedState) -> None:
         """`step` counts from 1."""
 
-    def figures(self, state: ShardedState) -> dict[str, float]:
+    def metrics(self, state: ShardedState) -> dict[str, float]:
         """Extra metrics for a logged step."""
         return {}
 

@@ -41,12 +41,12 @@ Catalogue = Mapping[torch.Tensor, tuple[str, tuple[int, ...]]]
 """Each parameter's name and shape, recorded before ZeRO-3 empties it."""
 
 
-def find_partitions(optimizer: Any, stage: int, catalogue: Catalogue, ranks: Ranks) -> list[FlatPartition]:
+def find_partitions(optimizer: Any, stage: int, named_shapes: Catalogue, ranks: Ranks) -> list[FlatPartition]:
     if stage == 0:
-        return [FlatPartition(p, [ParameterSpan(*catalogue[p], 0, 0, p.numel())]) for p in catalogue]
+        return [FlatPartition(p, [ParameterSpan(*named_shapes[p], 0, 0, p.numel())]) for p in named_shapes]
 
     def span(parameter: torch.Tensor) -> ParameterSpan:
-        name, shape = catalogue[parameter]
+        name, shape = named_shapes[parameter]
         return ParameterSpan(name, shape, *locate(optimizer, stage, parameter, math.prod(shape), ranks.rank))
 
     return [FlatPartition(flat, list(map(span, group))) for flat, group in master_partitions(optimizer, stage)]

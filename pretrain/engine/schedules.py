@@ -82,7 +82,7 @@ class Schedule:
                 f"schedule.decay has no effect on the schedule {self._config.name}.", "Remove it, or use wsd."
             )
 
-    def oddity(self) -> str | None:
+    def length_warning(self) -> str | None:
         """A warning and not an error, since a trial run is often shorter than its recipe's warm-up."""
         phases = [phase.amount for phase in (self._warmup, self._decay) if phase.unit == self._length.unit]
         if self._curve.warmup_from < 1 and sum(phases) > self._length.amount:

@@ -41,7 +41,7 @@ class EngineSettings:
     clipping: float
     accumulation: int | None
     activation_checkpointing: bool
-    weight_group: int
+    hpz_size: int
     """Ranks among which ZeRO-3 keeps a second copy of the weights (hpZ). 1 for none."""
 
     @property
@@ -77,7 +77,7 @@ class EngineSettings:
     def for_deepspeed(self) -> dict[str, Any]:
         entries = {key: copy.deepcopy(value) for key, value in self.json_file.entries.items() if key in _FORWARDED}
         zero = entries.setdefault("zero_optimization", {})
-        zero |= {"stage": self.stage, "compute_grad_norm": True, "zero_hpz_partition_size": self.weight_group}
+        zero |= {"stage": self.stage, "compute_grad_norm": True, "zero_hpz_partition_size": self.hpz_size}
         # With this reordering, DeepSpeed's map from its flat slices back to the parameters is wrong.
         zero["round_robin_gradients"] = False
         if self.stage < 3:
@@ -103,17 +103,17 @@ class EngineSettings:
     def describe(self) -> str:
         parts = [DTYPE_NAMES[self.dtype] + (" autocast" if self.autocast else ""), f"ZeRO-{self.stage}"]
         parts += ["CPU offload"] * self.offloads + ["activation checkpointing"] * self.activation_checkpointing
-        parts += [f"weights gathered in groups of {self.weight_group}"] * (self.weight_group > 1)
+        parts += [f"weights gathered in groups of {self.hpz_size}"] * (self.hpz_size > 1)
         return ", ".join([*parts, f"clipping at {self.clipping:g}" if self.clipping else "no clipping"])
 
     def _check(self, ranks: Ranks) -> None:
         json_file = self.json_file
         if self.offloads and self.stage == 0:
             raise json_file.error("zero_optimization.offload_optimizer", "has no effect on stage 0.", "Use stage 1.")
-        if self.weight_group > 1 and self.stage < 3:
+        if self.hpz_size > 1 and self.stage < 3:
             raise json_file.error(_HPZ, "has no effect below stage 3.", "Use stage 3, or remove it.")
         runs = {len(list(run)) for _, run in itertools.groupby(ranks.hosts)}
-        if ranks.size % self.weight_group or (_HPZ in json_file.automatic and runs != {self.weight_group}):
+        if ranks.size % self.hpz_size or (_HPZ in json_file.automatic and runs != {self.hpz_size}):
             raise json_file.error(
                 _HPZ, "needs groups of one size.", "Give each host the same number of consecutive ranks, or remove it."
             )
@@ -170,7 +170,7 @@ def resolve_settings(
         accumulation=accumulation(experiment, json_file, ranks.size),
         activation_checkpointing=experiment.model.activation_checkpointing
         or any(value is True for value in json_file.get("activation_checkpointing", {}).values()),
-        weight_group=ranks.local_size if _HPZ in json_file.automatic else json_file.number(_HPZ, 1, whole=True) or 1,
+        hpz_size=ranks.local_size if _HPZ in json_file.automatic else json_file.number(_HPZ, 1, whole=True) or 1,
     )
     settings._check(ranks)
     if not fastest:

@@ -55,7 +55,7 @@ class Evaluator:
     def metrics(self, output: EvalOutput) -> dict[str, float]:
         if not self.task:
             return output.scores.metrics()
-        return {"loss": output.scores.loss} | self.task.figures(output.examples, np.concatenate(output.predictions))
+        return {"loss": output.scores.loss} | self.task.metrics(output.examples, np.concatenate(output.predictions))
 
     def run(self, examples: Examples) -> EvalOutput:
         if self.task:
@@ -78,7 +78,7 @@ class Evaluator:
             assert isinstance(logits, torch.Tensor)
             losses.append(task.summed_loss(term, logits, labels).item())
             edges = positions.cpu().numpy().searchsorted(np.cumsum(batch.boundaries.lengths[:-1]))
-            return np.split(task.guesses(logits).cpu().numpy(), edges)
+            return np.split(task.predictions(logits).cpu().numpy(), edges)
 
         predictions = self.for_each(examples, predict)
         scores = Scores(task.terms, task.weights, self.ranks.sum([sum(losses)]), [0], [sum(map(len, predictions))])

@@ -12,8 +12,8 @@ import numpy as np
 
 from pretrain.build.inputs import Inputs
 from pretrain.data.stream.order import Permutation
-from pretrain.data.text_samples import sample_pieces, tokenize
 from pretrain.evaluation.evaluator import Evaluator
+from pretrain.evaluation.text_samples import sample_pieces, tokenize
 from pretrain.models.batch import Example, Targets
 from pretrain.objectives.examples import Examples
 from pretrain.objectives.texts.base import wrap

@@ -93,10 +93,10 @@ def _weights_to_score(experiment: Experiment) -> str:
 def _runs_own_split(
     experiment: Experiment, start: StartingPoint, inputs: Inputs, ranks: Ranks
 ) -> Mapping[str, Examples]:
-    learnt = learn_classes(inputs, ranks)
-    data = load_data(experiment, learnt, ranks)
+    learned = learn_classes(inputs, ranks)
+    data = load_data(experiment, learned, ranks)
     with ranks.together():
-        if learnt.objective.classes != inputs.objective.classes:
+        if learned.objective.classes != inputs.objective.classes:
             raise UserError("data.train has other classes than the model.", _NAME_THE_TEXT)
         if not data.eval_sets:
             raise UserError("The run has no validation split.", _NAME_THE_TEXT)

@@ -52,7 +52,7 @@ def _has_tags(records: list[Passage], tagged: list[Passage]) -> bool:
 
 
 def _has_fraction(number: str) -> bool:
-    """With a decimal comma, it must be refused as a number, and not learnt as a class."""
+    """With a decimal comma, it must be refused as a number, and not learned as a class."""
     try:
         return not float(number).is_integer()
     except ValueError:

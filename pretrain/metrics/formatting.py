@@ -40,7 +40,7 @@ def duration(seconds: float | None) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    """The first columns are text, and the others figures. A terminal acts on nothing in it."""
+    """The first columns are text, and the others numbers. A terminal acts on nothing in it."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
 

@@ -1,4 +1,4 @@
-"""Weights & Biases and MLflow. They get settings and figures only, and read their servers and keys themselves."""
+"""Weights & Biases and MLflow. They get settings and metrics only, and read their servers and keys themselves."""
 
 import importlib
 import re

@@ -44,14 +44,14 @@ def copy_into(parameter: torch.Tensor, name: str, stored: torch.Tensor, reserved
 
 
 @torch.no_grad()
-def add_words(model: transformers.PreTrainedModel, former_pieces: Mapping[int, list[int]]) -> None:
+def add_words(model: transformers.PreTrainedModel, original_ids: Mapping[int, list[int]]) -> None:
     """Each new word starts from the mean of its former subwords, in the input and output embeddings."""
     output = model.get_output_embeddings()
     embeddings = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding) and "pos" not in n]
     tables = [m.weight for _, m in embeddings if m.num_embeddings == model.config.vocab_size]
     tables += output.parameters() if output else ()
     for table in dict.fromkeys(tables):
-        for new_id, pieces in former_pieces.items():
+        for new_id, pieces in original_ids.items():
             table[new_id] = table[pieces].mean(0)
 
 

@@ -237,7 +237,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     return {"model_type": "bert", **fields}  # Google's bert_config.json names no type
 
 
-def recompute_layers(model: Any) -> None:
+def enable_activation_checkpointing(model: Any) -> None:
     """Activation checkpointing, which older versions of transformers call gradient checkpointing."""
     if not model.supports_gradient_checkpointing:
         raise UserError(f"{model.config.model_type} has no activation checkpointing.", "Turn it off.")

@@ -61,7 +61,7 @@ class Objective:
         """Make the model's config agree with the examples. Called again once the classes are known."""
 
     def texts(self, corpus: Corpus, seed: int, cache: Cache) -> Texts:
-        return (PreprocessedTexts if corpus.is_ready_made else self.texts_class)(self, corpus, seed, cache)
+        return (PreprocessedTexts if corpus.is_preprocessed else self.texts_class)(self, corpus, seed, cache)
 
     def label_value(self, name: str) -> float:
         """The target for a label as the data spells it."""

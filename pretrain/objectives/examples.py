@@ -50,7 +50,7 @@ class CorruptedTexts:
         return self._objective.corrupt(self._texts.get(index, epoch), rng)
 
 
-class HeldOutTexts(CorruptedTexts):
+class ValidationTexts(CorruptedTexts):
     def build(self, index: int, epoch: int) -> Example:
         with masking_at(self._objective.config.eval_mask_rate):
             return super().build(index, epoch)

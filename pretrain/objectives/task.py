@@ -15,7 +15,7 @@ from pretrain.objectives.needs import DataNeeds
 class Task(Objective):
     needs = DataNeeds(min_length=5, column="label", label_kind="class")
     length_change = 0
-    headline = "accuracy"
+    main_metric = "accuracy"
     """The metric that ranks models."""
     known_labels: Set[str] = frozenset()
     """The labels that a validation set may have."""
@@ -41,10 +41,10 @@ class Task(Objective):
         config.id2label, config.label2id = dict(enumerate(self.classes)), dict(self.classes)
         config.problem_type = None  # the model may have been one for regression
 
-    def guesses(self, logits: torch.Tensor) -> torch.Tensor:
+    def predictions(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.argmax(-1)
 
-    def figures(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
+    def metrics(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
         """There is a prediction for each of the examples' labels, in the same order."""
         raise NotImplementedError
 

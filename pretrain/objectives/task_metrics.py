@@ -12,7 +12,7 @@ Entity = tuple[str, int, int]
 """Its type, its first word, and the word after its last."""
 
 
-def class_figures(labels: np.ndarray, predictions: np.ndarray, num_classes: int) -> dict[str, float]:
+def class_metrics(labels: np.ndarray, predictions: np.ndarray, num_classes: int) -> dict[str, float]:
     """F1 is that of class 1 if there are two classes, and else the mean over the classes that occur."""
     from sklearn import metrics
 
@@ -25,7 +25,7 @@ def class_figures(labels: np.ndarray, predictions: np.ndarray, num_classes: int)
         }
 
 
-def number_figures(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
+def regression_metrics(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
     """NaN if either side is constant."""
     from scipy import stats
 
@@ -36,7 +36,7 @@ def number_figures(labels: np.ndarray, predictions: np.ndarray) -> dict[str, flo
         }
 
 
-def entity_figures(labels: Sequence[str], predictions: Sequence[str], starts: set[int]) -> dict[str, float]:
+def entity_metrics(labels: Sequence[str], predictions: Sequence[str], starts: set[int]) -> dict[str, float]:
     """An entity counts only with the right type and both ends. `starts` are the first words of the sentences."""
     true, predicted = (entities(tags, starts) for tags in (labels, predictions))
     totals = {"f1": (len(true) + len(predicted)) / 2, "precision": len(predicted), "recall": len(true)}

@@ -22,8 +22,8 @@ from pretrain.config.experiment import Experiment, ModelConfig, OptimizerConfig,
 from pretrain.distributed import ALONE
 from pretrain.engine.model_transform import ModelTransform
 from pretrain.engine.optimizers import state_values
-from pretrain.engine.settings import DTYPE_NAMES, EngineSettings
 from pretrain.engine.process_state import preserved_process
+from pretrain.engine.settings import DTYPE_NAMES, EngineSettings
 from pretrain.errors import UserError, redact
 from pretrain.metrics import formatting
 from pretrain.metrics.console import Console
@@ -48,7 +48,7 @@ def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float)
         transform = choose_transform(experiment, start, data.inputs, ALONE)
         build = functools.partial(_without_storage, experiment.model, data.inputs, transform)
         model = build()
-    batch, label_share = experiment.batch, data.inputs.objective.head.label_fraction
+    batch, label_fraction = experiment.batch, data.inputs.objective.head.label_fraction
     step_tokens = batch.tokens or (batch.sequences or 1) * data.mean_length
     length = _length(experiment, data, step_tokens)
     if length["steps"]:
@@ -57,7 +57,7 @@ def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float)
         experiment, machine, model, build, data.inputs.objective, data.mean_length, step_tokens, length["steps"]
     )
     layout, advice = layouts.of(settings, batch.micro_tokens), layouts.recommended()
-    per_token = flops_per_token(model, data.mean_length, label_share)
+    per_token = flops_per_token(model, data.mean_length, label_fraction)
     peak, ranks = machine.peak_flops(settings.dtype), machine.ranks.size
     flops_per_second = ranks * peak * mfu / (4 / 3 if settings.activation_checkpointing else 1)
     sending = layout.communication_bytes / machine.link_bytes_per_second

@@ -14,7 +14,7 @@ from pretrain.engine.memory import estimates
 from pretrain.engine.memory.activations import Activations, measure_activations
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.settings import EngineSettings, resolve_settings
-from pretrain.models.building import recompute_layers
+from pretrain.models.building import enable_activation_checkpointing
 from pretrain.objectives.base import Objective
 from pretrain.objectives.scoring import ModelWithLoss
 from pretrain.planning.machine import Machine
@@ -113,9 +113,9 @@ class Layouts:
             kernel, optimized = self._kernel(settings.dtype), self.experiment.model.optimized
             model = pack_with_kernel(self.build_model(), self.objective, kernel, device, optimized)
             if settings.activation_checkpointing:
-                recompute_layers(model.stock)
-            scorer = ModelWithLoss(model, self.objective)
-            self._measured[key] = measure_activations(scorer, settings, device.type, self.mean_length)
+                enable_activation_checkpointing(model.stock)
+            model_with_loss = ModelWithLoss(model, self.objective)
+            self._measured[key] = measure_activations(model_with_loss, settings, device.type, self.mean_length)
         return self._measured[key]
 
     def _kernel(self, dtype: torch.dtype) -> str:

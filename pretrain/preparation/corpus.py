@@ -42,7 +42,7 @@ def prepare(experiment: Experiment) -> Prepared:
             tokenizers = inputs.tokenizer, inputs.vocabulary, inputs.files.cache, inputs.target_tokenizer
             folders = [source.store or write_store(source.epochs, *tokenizers) for source in data.sources]
     stores = [str(folder.absolute()) for folder in folders]
-    notes = [shard.notes for source in data.sources for shard in source.shards]
+    notes = [shard.stats for source in data.sources for shard in source.shards]
     predictions = [one.predictions for one in notes if one.predictions is not None]
     return Prepared(
         records=data.whole.num_documents,

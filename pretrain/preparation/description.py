@@ -24,14 +24,16 @@ def source_rows(data: Data) -> dict[str, str]:
     return {
         f"Source {number}": f"{source.name}: {weight:.1%} of the sequences, {source.corpus.num_tokens:,} tokens; "
         f"{source.found}"
-        for number, (source, weight) in enumerate(zip(data.sources, data.order.shares, strict=True))
+        for number, (source, weight) in enumerate(zip(data.sources, data.order.fractions, strict=True))
     }
 
 
 def describe(data: Data, tokenizer: transformers.PreTrainedTokenizerBase, stores: list[str]) -> str:
-    whole, notes = data.whole, [shard.notes for source in data.sources for shard in source.shards]
+    whole, notes = data.whole, [shard.stats for source in data.sources for shard in source.shards]
     counts = {
-        "examples" if all(source.corpus.is_ready_made for source in data.sources) else "documents": whole.num_documents,
+        "examples"
+        if all(source.corpus.is_preprocessed for source in data.sources)
+        else "documents": whole.num_documents,
         "tokens": whole.num_tokens,
         "stored predictions": sum(one.predictions or 0 for one in notes),
         "target tokens": sum(map(_target_tokens, data.sources)),

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 from pretrain.build.job import check_experiment
+from pretrain.build.tokenizer_training import train_tokenizer
 from pretrain.config.experiment import Experiment
 from pretrain.data.file_patterns import find_files
 from pretrain.data.readers.base import ReadOptions
-from pretrain.data.tokenizer_training import learn_tokenizer
 from pretrain.errors import UserError
 from pretrain.metrics.console import Console
 from pretrain.storage.atomic import atomic, writing
@@ -18,7 +18,7 @@ from pretrain.tokenization.tokenizer import save_tokenizer
 log = logging.getLogger(__name__)
 
 
-def save_learnt_tokenizer(experiment: Experiment, folder: Path) -> int:
+def save_trained_tokenizer(experiment: Experiment, folder: Path) -> int:
     """Gives the number of its tokens."""
     experiment = check_experiment(experiment)
     folder = folder.absolute()
@@ -29,7 +29,7 @@ def save_learnt_tokenizer(experiment: Experiment, folder: Path) -> int:
         files = find_files(experiment.data.train, "data.train", cache.folder)
         with writing(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
-        tokenizer = learn_tokenizer(files, options, experiment.tokenizer, cache)
+        tokenizer = train_tokenizer(files, options, experiment.tokenizer, cache)
         with atomic(folder) as draft:
             save_tokenizer(tokenizer, draft)
         log.info("Saved %s tokens in %s. Name that folder in tokenizer.name.", f"{len(tokenizer):,}", folder)

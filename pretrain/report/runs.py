@@ -18,8 +18,8 @@ import numpy as np
 from pretrain.checkpoints.run_marker import RunMarker
 from pretrain.errors import UserError, redact
 from pretrain.runs.files import CONFIG, ENGINE, MARKER, METRICS, STARTS, parse_settings, parse_starts
-from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import is_url
+from pretrain.storage.remote_folder import RemoteFolder
 
 Axis = Literal["steps", "tokens", "seconds"]
 

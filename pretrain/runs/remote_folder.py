@@ -14,8 +14,8 @@ from pretrain.runs.mount_checks import output_not_shared
 from pretrain.storage.atomic import writing
 from pretrain.storage.cache import Cache, digest
 from pretrain.storage.locks import Lease
-from pretrain.storage.mirror import RemoteFolder
 from pretrain.storage.remote import stage
+from pretrain.storage.remote_folder import RemoteFolder
 
 _RECORDS = (CONFIG, ENGINE, METRICS, LOG, STARTS)
 _SECONDS_BETWEEN_UPLOADS = 30

@@ -24,11 +24,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class ExtendedTokenizer:
     tokenizer: transformers.PreTrainedTokenizerBase
-    former_pieces: dict[int, list[int]]
+    original_ids: dict[int, list[int]]
     """For each new id, the ids into which its word was split before."""
 
 
-def grow(
+def extend_tokenizer(
     tokenizer: transformers.PreTrainedTokenizerBase, listed: Sequence[str], num_frequent: int, sample: Sequence[str]
 ) -> ExtendedTokenizer:
     """Add the listed words, and the `num_frequent` words of the sample that save the most tokens."""

@@ -15,7 +15,6 @@ from tokenizers import Tokenizer
 from pretrain.errors import PretrainError, UserError, brief
 from pretrain.storage.cache import digest
 from pretrain.tokenization.files import FILE_PATTERNS, from_file, refuse_settings
-from pretrain.tokenization.files import wordpiece as wordpiece
 
 SENTINEL = "<extra_id_{}>"
 

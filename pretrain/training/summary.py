@@ -27,8 +27,8 @@ def log_summary(run: Run, splitter: BatchSplitter) -> None:
         else f"micro-batches of up to {splitter.micro_tokens:,} tokens"
     )
     path = f"packed, {model.kernel} attention" if model.is_packed else "padded: this family cannot be packed"
-    records = "examples" if all(source.corpus.is_ready_made for source in data.sources) else "documents"
-    has_masks = any(shard.notes.predictions for shard in data.train.shards)
+    records = "examples" if all(source.corpus.is_preprocessed for source in data.sources) else "documents"
+    has_masks = any(shard.stats.predictions for shard in data.train.shards)
     masks = f"; {experiment.objective.masks} masks" if has_masks else ""
     name = redact(experiment.model.name or inputs.source.name)  # not that of a copy in the cache
     rows = {

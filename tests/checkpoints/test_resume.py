@@ -138,7 +138,7 @@ def test_a_second_stage_takes_the_weights_and_if_asked_the_optimizer(workspace, 
 
 def test_a_second_stage_may_add_a_head(workspace, capsys):
     workspace.train("second", start__checkpoint=workspace.train("first").output, objective__name="bert")
-    assert "start at random: bert.pooler.dense.weight" in capsys.readouterr().out
+    assert "are newly initialized: bert.pooler.dense.weight" in capsys.readouterr().out
 
 
 def edit_one_word(workspace):

@@ -34,13 +34,15 @@ def saved_for_backward(preset, name, rows, length):
     with torch.device("meta"):
         stock = build_model(objective.head_class.model_class(config), config, 0)
         setattr(stock, EXTRA, torch.nn.ModuleDict(objective.head.extra_modules(stock, None)))
-    scorer = ModelWithLoss(pack_with_kernel(stock.bfloat16(), objective, "flash", torch.device("cuda")), objective)
+    model_with_loss = ModelWithLoss(
+        pack_with_kernel(stock.bfloat16(), objective, "flash", torch.device("cuda")), objective
+    )
     masked, every = (Targets(np.arange(count), np.arange(count)) for count in (round(0.15 * length), length))
     example = Example(np.arange(length), {"mlm": masked, "noise": masked, "rtd": every})
     storages = set()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: storages.add(t.untyped_storage()) or t, lambda t: t):
-        scorer(PackedBatch.of([example] * rows, objective.terms).to(torch.device("meta")), False)
-    return sum(storage.nbytes() for storage in storages - {p.untyped_storage() for p in scorer.parameters()})
+        model_with_loss(PackedBatch.of([example] * rows, objective.terms).to(torch.device("meta")), False)
+    return sum(storage.nbytes() for storage in storages - {p.untyped_storage() for p in model_with_loss.parameters()})
 
 
 @pytest.mark.parametrize(
@@ -71,11 +73,11 @@ def set_up(workspace, objective, preset=None, **more):
     return setup, ModelWithLoss(setup.model, setup.inputs.objective)
 
 
-def really_allocated(scorer, batch, settings):
-    scorer.to(settings.weight_dtype)
+def really_allocated(model_with_loss, batch, settings):
+    model_with_loss.to(settings.weight_dtype)
     with torch.profiler.profile(profile_memory=True) as profile:
         with settings.autocasting(torch.device("cpu")):
-            losses, _ = scorer(batch, False)
+            losses, _ = model_with_loss(batch, False)
         losses.sum().backward()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
@@ -95,17 +97,19 @@ def really_allocated(scorer, batch, settings):
     ],
 )
 def test_the_peak_is_that_of_a_real_step(module_workspace, objective, preset, more):
-    setup, scorer = set_up(module_workspace, objective, preset, data__max_length=64, **more)
-    batch = PackedBatch.of([scorer.objective.largest_example()] * 32, scorer.objective.terms)
-    measured = measure_activations(scorer, setup.settings, "cpu", 64).at(32 * scorer.objective.largest_example().length)
-    assert measured == pytest.approx(really_allocated(scorer, batch, setup.settings), rel=0.2)
+    setup, model_with_loss = set_up(module_workspace, objective, preset, data__max_length=64, **more)
+    batch = PackedBatch.of([model_with_loss.objective.largest_example()] * 32, model_with_loss.objective.terms)
+    measured = measure_activations(model_with_loss, setup.settings, "cpu", 64).at(
+        32 * model_with_loss.objective.largest_example().length
+    )
+    assert measured == pytest.approx(really_allocated(model_with_loss, batch, setup.settings), rel=0.2)
 
 
 def test_short_rows_of_deberta_are_allowed_for(module_workspace):
-    setup, scorer = set_up(module_workspace, "mlm", "deberta-v2-tiny", data__max_length=16)
+    setup, model_with_loss = set_up(module_workspace, "mlm", "deberta-v2-tiny", data__max_length=16)
     short = Example(np.arange(6, 10), {"mlm": Targets(np.array([1]), np.array([7]))})
-    real = really_allocated(scorer, PackedBatch.of([short] * 256, ["mlm"]), setup.settings)
-    as_full, as_short = (measure_activations(scorer, setup.settings, "cpu", mean).at(1024) for mean in (16, 4))
+    real = really_allocated(model_with_loss, PackedBatch.of([short] * 256, ["mlm"]), setup.settings)
+    as_full, as_short = (measure_activations(model_with_loss, setup.settings, "cpu", mean).at(1024) for mean in (16, 4))
     assert as_full < 0.8 * real and as_short == pytest.approx(real, rel=0.2)
 
 
@@ -114,8 +118,8 @@ def test_short_rows_of_deberta_are_allowed_for(module_workspace):
     [*((name, None) for name in OBJECTIVES), ("mlm", "deberta-v2-tiny"), ("mlm", "modernbert-tiny")],
 )
 def test_no_real_example_outweighs_the_largest_and_the_ceiling_is_far_above(module_workspace, objective, preset):
-    setup, scorer = set_up(module_workspace, objective, preset)
-    largest, examples = scorer.objective.largest_example(), setup.data.train_examples
+    setup, model_with_loss = set_up(module_workspace, objective, preset)
+    largest, examples = model_with_loss.objective.largest_example(), setup.data.train_examples
     real = [examples.build(index, 0) for index in range(len(examples))]
 
     def labels(example):
@@ -123,8 +127,10 @@ def test_no_real_example_outweighs_the_largest_and_the_ceiling_is_far_above(modu
 
     assert max(example.length for example in real) <= largest.length
     assert max(map(labels, real)) <= labels(largest)
-    peak = peak_of_passes(scorer, PackedBatch.of([largest] * 64, scorer.objective.terms), setup.settings, "cpu")
-    assert 0 < 4 * peak < activations_ceiling(scorer).at(64 * largest.length)
+    peak = peak_of_passes(
+        model_with_loss, PackedBatch.of([largest] * 64, model_with_loss.objective.terms), setup.settings, "cpu"
+    )
+    assert 0 < 4 * peak < activations_ceiling(model_with_loss).at(64 * largest.length)
 
 
 def test_a_loss_that_cannot_run_without_values_still_trains(workspace, monkeypatch, capsys):

@@ -6,7 +6,7 @@ from pretrain import UserError
 from pretrain.models.adapting import deep_init
 from pretrain.models.building import ModelSource
 from pretrain.models.presets import PRESETS
-from pretrain.tokenization.added_words import grow
+from pretrain.tokenization.added_words import extend_tokenizer
 from tests.support.objectives import small
 from tests.support.workspace import PIECES, SHAPE, StopAfter, write_jsonl
 
@@ -53,7 +53,7 @@ def test_a_trained_model_takes_new_words(workspace, capsys, tied):
 )
 def test_new_words_change_no_other_word(tmp_path, name):
     old = transformers.AutoTokenizer.from_pretrained(name)
-    growth = grow(transformers.AutoTokenizer.from_pretrained(name), ["pneumothorax", "atelect"], 0, [])
+    growth = extend_tokenizer(transformers.AutoTokenizer.from_pretrained(name), ["pneumothorax", "atelect"], 0, [])
     growth.tokenizer.save_pretrained(tmp_path)
     new = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert new.get_vocab().items() > old.get_vocab().items()
@@ -61,7 +61,7 @@ def test_new_words_change_no_other_word(tmp_path, name):
     assert new(others)["input_ids"] == old(others)["input_ids"]
     ids = new("a pneumothorax, then")["input_ids"]
     assert ids[2] == len(old)
-    assert [*ids[:2], *growth.former_pieces[len(old)], *ids[3:]] == old("a pneumothorax, then")["input_ids"]
+    assert [*ids[:2], *growth.original_ids[len(old)], *ids[3:]] == old("a pneumothorax, then")["input_ids"]
 
 
 @pytest.mark.parametrize("source", ["model", "checkpoints/step-6"])

@@ -3,7 +3,7 @@ import torch
 
 from pretrain import Callback, UserError
 from pretrain.models.optimized.compiling import compile_layers
-from tests.support.scorers import make_scorer
+from tests.support.scorers import make_model_with_loss
 from tests.support.workspace import engine_json
 
 
@@ -33,9 +33,13 @@ def test_a_compiled_run_has_the_same_results_and_takes_new_lengths_without_compi
 
 
 def test_the_thinned_last_layer_is_left_uncompiled():
-    scorer, _ = make_scorer("bert", num_hidden_layers=3)
-    assert compile_layers(scorer)
-    assert [bool(layer._compiled_call_impl) for layer in scorer.model.stock.bert.encoder.layer] == [True, True, False]
+    model_with_loss, _ = make_model_with_loss("bert", num_hidden_layers=3)
+    assert compile_layers(model_with_loss)
+    assert [bool(layer._compiled_call_impl) for layer in model_with_loss.model.stock.bert.encoder.layer] == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(

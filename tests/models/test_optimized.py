@@ -10,12 +10,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain.models.attention.kernels import Options, plain, sdpa
 from pretrain.models.batch import Boundaries, Example, PackedBatch, Targets
-from pretrain.models.building import recompute_layers
+from pretrain.models.building import enable_activation_checkpointing
 from pretrain.models.flops import flops_per_token
 from pretrain.models.optimized.linear import BiasFusedLinear, PaddedLinear
 from pretrain.models.packed import PackedModel
 from pretrain.objectives.cross_entropy import count_hits, summed_cross_entropy
-from tests.support.scorers import VOCABULARY, make_examples, make_scorer, mean_loss
+from tests.support.scorers import VOCABULARY, make_examples, make_model_with_loss, mean_loss
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -104,31 +104,31 @@ def test_cpu_attention_takes_heads_that_share_their_keys():
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert"])
 def test_the_last_layer_feeds_forward_only_labelled_positions_and_first_tokens(family):
-    scorer, _ = make_scorer(family)
+    model_with_loss, _ = make_model_with_loss(family)
     seen = []
-    for name, module in scorer.named_modules():
+    for name, module in model_with_loss.named_modules():
         if name.endswith(("intermediate.dense", "mlp.Wi")):
             module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
-    mean_loss(scorer, make_examples((40, 8)))
+    mean_loss(model_with_loss, make_examples((40, 8)))
     assert seen == [48, 12 + 2]
 
 
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_position_that_is_wanted_twice_counts_twice_and_no_more(family, recompute):
-    scorer, stock = make_scorer(family)
+    model_with_loss, stock = make_model_with_loss(family)
     if recompute:
-        recompute_layers(scorer.model.stock)
+        enable_activation_checkpointing(model_with_loss.model.stock)
     ids, positions, labels = np.arange(5, 25), np.array([0, 7, 7]), np.array([9, 10, 11])
-    loss = mean_loss(scorer, [Example(ids, {"mlm": Targets(positions, labels)})])
-    mean_loss(scorer, make_examples())  # another forward pass must not change the rows of the first
+    loss = mean_loss(model_with_loss, [Example(ids, {"mlm": Targets(positions, labels)})])
+    mean_loss(model_with_loss, make_examples())  # another forward pass must not change the rows of the first
     loss.backward()
     functional.cross_entropy(stock(torch.tensor(ids)[None]).logits[0, positions], torch.tensor(labels)).backward()
-    torch.testing.assert_close(gradients_of(scorer.model.stock), gradients_of(stock), rtol=0, atol=1e-5)
+    torch.testing.assert_close(gradients_of(model_with_loss.model.stock), gradients_of(stock), rtol=0, atol=1e-5)
 
 
 def test_a_last_layer_that_cannot_be_thinned_runs_whole_and_still_packed():
-    _, stock = make_scorer("bert")
+    _, stock = make_model_with_loss("bert")
 
     def spoil_picked_rows(_module, _inputs, output):
         return output * 9 if output.shape[1] == 6 else output  # the check wants two rows of each of three sequences
@@ -140,9 +140,11 @@ def test_a_last_layer_that_cannot_be_thinned_runs_whole_and_still_packed():
 
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_flops_are_those_that_pytorch_counts(family):
-    scorer, _ = make_scorer(family, kernel="plain", **({"local_attention": 128} if family == "modernbert" else {}))
+    model_with_loss, _ = make_model_with_loss(
+        family, kernel="plain", **({"local_attention": 128} if family == "modernbert" else {})
+    )
     batch = PackedBatch.of(make_examples((64, 64)), ["mlm"])
     with FlopCounterMode(display=False) as counter:
-        scorer(batch, False)[0].sum().backward()
-    expected = 128 * flops_per_token(scorer.model.stock, length=64, label_fraction=0.25)
+        model_with_loss(batch, False)[0].sum().backward()
+    expected = 128 * flops_per_token(model_with_loss.model.stock, length=64, label_fraction=0.25)
     assert counter.get_total_flops() == pytest.approx(expected, rel=0.01)  # first tokens are not counted

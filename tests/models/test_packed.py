@@ -3,9 +3,9 @@ import torch
 import transformers
 
 from pretrain.models.batch import Example, PackedBatch
-from pretrain.models.building import ModelSource, recompute_layers
+from pretrain.models.building import ModelSource, enable_activation_checkpointing
 from tests.support.reference import padded
-from tests.support.scorers import FAMILIES, VOCABULARY, make_examples, make_scorer, mean_loss
+from tests.support.scorers import FAMILIES, VOCABULARY, make_examples, make_model_with_loss, mean_loss
 from tests.support.workspace import NO_DROPOUT
 
 
@@ -14,19 +14,21 @@ from tests.support.workspace import NO_DROPOUT
     ("family", "objective"), [*((family, "mlm") for family in FAMILIES), ("bert", "bert"), ("megatron-bert", "bert")]
 )
 def test_loss_and_gradients_equal_the_stock_model_on_padded_rows(family, objective, kernel):
-    scorer, stock = make_scorer(family, objective, kernel)
+    model_with_loss, stock = make_model_with_loss(family, objective, kernel)
     examples = make_examples(pairs=objective == "bert")
-    ours, theirs = mean_loss(scorer, examples), stock(**padded(examples, VOCABULARY.pad_id)).loss
+    ours, theirs = mean_loss(model_with_loss, examples), stock(**padded(examples, VOCABULARY.pad_id)).loss
     (ours + theirs).backward()
-    assert scorer.model.is_packed == (family in ("bert", "roberta", "modernbert"))
+    assert model_with_loss.model.is_packed == (family in ("bert", "roberta", "modernbert"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
-    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (scorer.model.stock, stock)]
+    gradients = [
+        {name: p.grad for name, p in model.named_parameters()} for model in (model_with_loss.model.stock, stock)
+    ]
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_changing_one_sequence_changes_no_other(family):
-    model = make_scorer(family)[0].model
+    model = make_model_with_loss(family)[0].model
     first, second = make_examples((12, 7))
     changed = Example(first.input_ids[::-1].copy())
     before, after = (model(PackedBatch.of([e, second], ()), torch.arange(19)).logits[0] for e in (first, changed))
@@ -35,40 +37,42 @@ def test_changing_one_sequence_changes_no_other(family):
 
 
 def test_no_layer_sees_padding_and_the_head_sees_labelled_positions_only():
-    scorer, _ = make_scorer("bert")
-    stock, shapes = scorer.model.stock, []
+    model_with_loss, _ = make_model_with_loss("bert")
+    stock, shapes = model_with_loss.model.stock, []
     for module in (stock.bert.encoder.layer[0].intermediate, stock.get_output_embeddings()):
         module.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
-    mean_loss(scorer, make_examples((40, 8)))
+    mean_loss(model_with_loss, make_examples((40, 8)))
     assert shapes == [(1, 48), (1, 12)]
 
 
 @pytest.mark.parametrize("objective", ["mlm", "bert"])
 def test_a_filler_gives_zero_loss_and_a_zero_gradient_to_every_parameter(objective):
-    scorer, _ = make_scorer("bert", objective)
-    losses, _ = scorer(PackedBatch.of([scorer.objective.filler()], scorer.objective.terms), True)
+    model_with_loss, _ = make_model_with_loss("bert", objective)
+    losses, _ = model_with_loss(
+        PackedBatch.of([model_with_loss.objective.filler()], model_with_loss.objective.terms), True
+    )
     losses.sum().backward()
     assert not losses.any()
-    assert not any(parameter.grad.any() for parameter in scorer.parameters())
+    assert not any(parameter.grad.any() for parameter in model_with_loss.parameters())
 
 
 @pytest.mark.parametrize("field", NO_DROPOUT)
 def test_dropout_acts_in_training_only(field):
-    scorer, _ = make_scorer("bert", **{field: 0.3})
-    assert mean_loss(scorer, make_examples()) != mean_loss(scorer, make_examples())
-    scorer.eval()
-    assert mean_loss(scorer, make_examples()) == mean_loss(scorer, make_examples())
+    model_with_loss, _ = make_model_with_loss("bert", **{field: 0.3})
+    assert mean_loss(model_with_loss, make_examples()) != mean_loss(model_with_loss, make_examples())
+    model_with_loss.eval()
+    assert mean_loss(model_with_loss, make_examples()) == mean_loss(model_with_loss, make_examples())
 
 
 def test_activation_checkpointing_repeats_the_same_dropout():
     gradients = []
     for recompute in (False, True):
-        scorer, _ = make_scorer("bert", **dict.fromkeys(NO_DROPOUT, 0.3))
+        model_with_loss, _ = make_model_with_loss("bert", **dict.fromkeys(NO_DROPOUT, 0.3))
         if recompute:
-            recompute_layers(scorer.model.stock)
+            enable_activation_checkpointing(model_with_loss.model.stock)
         torch.manual_seed(1)
-        mean_loss(scorer, make_examples()).backward()
-        gradients.append([parameter.grad for parameter in scorer.parameters()])
+        mean_loss(model_with_loss, make_examples()).backward()
+        gradients.append([parameter.grad for parameter in model_with_loss.parameters()])
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-6)
 
 

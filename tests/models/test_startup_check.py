@@ -8,14 +8,14 @@ import transformers
 
 from pretrain import UserError
 from pretrain.models import packed
-from pretrain.models.building import ModelSource, build_model, recompute_layers
+from pretrain.models.building import ModelSource, build_model, enable_activation_checkpointing
 from pretrain.models.optimized import OPTIMIZATIONS, attention, dropout, last_layer, linear, rotary
 from pretrain.models.optimized.compiling import compile_layers
 from pretrain.models.packed import PackedModel
 from pretrain.models.presets import PRESETS
 from tests.support.objectives import small
 from tests.support.reference import padded
-from tests.support.scorers import VOCABULARY, make_examples, make_scorer, mean_loss
+from tests.support.scorers import VOCABULARY, make_examples, make_model_with_loss, mean_loss
 from tests.support.workspace import ROOT, SHAPE, engine_json
 
 DROPOUT = {"mlp_dropout": 0.1, "attention_dropout": 0.1}
@@ -67,13 +67,13 @@ def test_a_broken_module_is_turned_off_with_a_warning(monkeypatch, caplog, name,
         monkeypatch.setattr(linear, "_has_bf16", lambda: True)
         monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *args: torch.nn.functional.linear(*args[:3]))
     monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
-    scorer, stock = make_scorer("modernbert", decoder_bias=True, **DROPOUT)
+    model_with_loss, stock = make_model_with_loss("modernbert", decoder_bias=True, **DROPOUT)
     off = [name, "attention"] if name == "dropout" else [name]  # which uses the same masks
-    assert scorer.model.is_packed
-    assert scorer.model.optimizations == [other for other in OPTIMIZATIONS if other not in off]
+    assert model_with_loss.model.is_packed
+    assert model_with_loss.model.optimizations == [other for other in OPTIMIZATIONS if other not in off]
     assert [message.split("'")[1] for message in warnings_in(caplog)] == off
     expected = stock.eval()(**padded(make_examples(), VOCABULARY.pad_id)).loss
-    torch.testing.assert_close(mean_loss(scorer.eval(), make_examples()), expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(mean_loss(model_with_loss.eval(), make_examples()), expected, rtol=0, atol=1e-5)
 
 
 def test_a_broken_vocabulary_padding_for_gpus_is_turned_off_too(monkeypatch, caplog):
@@ -89,7 +89,7 @@ def test_a_broken_vocabulary_padding_for_gpus_is_turned_off_too(monkeypatch, cap
 
 def test_a_family_that_should_pack_but_does_not_runs_padded_with_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(packed, "first_position", lambda _: 1)
-    model = make_scorer("bert")[0].model
+    model = make_model_with_loss("bert")[0].model
     assert not model.is_packed and model.stock.config._attn_implementation == "sdpa"
     assert "bert model runs padded" in warnings_in(caplog)[0]
 
@@ -107,10 +107,10 @@ def test_no_preset_gets_a_warning_with_any_head(caplog, preset):
 
 @pytest.mark.parametrize("family", ["bert", "modernbert", "deberta-v2"])
 def test_restore_gives_back_the_stock_model_with_its_trained_weights(family):
-    stock = make_scorer(family)[1].eval()
+    stock = make_model_with_loss(family)[1].eval()
     before, untouched = structure(stock), copy.deepcopy(stock)
     model = PackedModel(stock, VOCABULARY, "sdpa")
-    recompute_layers(stock)
+    enable_activation_checkpointing(stock)
     compile_layers(model)
     for parameter in (*stock.parameters(), *untouched.parameters()):
         parameter.data *= 1.5

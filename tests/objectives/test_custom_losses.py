@@ -106,8 +106,8 @@ def test_two_ranks_equal_a_plain_loop(two_ranks, objective, stage):
 
 
 def engine_of(setup):
-    scorer = ModelWithLoss(setup.model, setup.inputs.objective)
-    return closing(Engine(scorer, setup.settings, setup.experiment.optimizer, setup.ranks))
+    model_with_loss = ModelWithLoss(setup.model, setup.inputs.objective)
+    return closing(Engine(model_with_loss, setup.settings, setup.experiment.optimizer, setup.ranks))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

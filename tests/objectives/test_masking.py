@@ -15,7 +15,8 @@ from pretrain.objectives.masking import Masker
 from pretrain.objectives.texts.base import Text
 from pretrain.objectives.words import WordFinder
 from pretrain.storage.cache import Cache
-from pretrain.tokenization.tokenizer import Vocabulary, wordpiece
+from pretrain.tokenization.files import wordpiece
+from pretrain.tokenization.tokenizer import Vocabulary
 from tests.support.corpora import documents_of, numbered_corpus, vocabulary_of
 from tests.support.stages import inputs_of
 from tests.support.workspace import SPECIAL

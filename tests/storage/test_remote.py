@@ -17,7 +17,7 @@ from safetensors.torch import load
 import pretrain
 from pretrain import RunFailed, UserError
 from pretrain.errors import redact
-from pretrain.storage import mirror, remote
+from pretrain.storage import remote, remote_folder
 from pretrain.storage.cache import Cache
 from pretrain.storage.locks import Lease
 from tests.support.hosts import require
@@ -142,7 +142,7 @@ def test_any_url_can_be_the_output_and_a_damaged_checkpoint_there_is_skipped(wor
 
 
 def test_a_slow_upload_does_not_stall_the_steps(workspace, monkeypatch):
-    reached_step_5, real = threading.Event(), mirror.RemoteFolder.upload
+    reached_step_5, real = threading.Event(), remote_folder.RemoteFolder.upload
     callback = pretrain.Callback()
     callback.on_log = lambda metrics: metrics["step"] == 5 and reached_step_5.set()
 
@@ -150,7 +150,7 @@ def test_a_slow_upload_does_not_stall_the_steps(workspace, monkeypatch):
         assert reached_step_5.wait(60)
         real(*arguments)
 
-    monkeypatch.setattr(mirror.RemoteFolder, "upload", upload)
+    monkeypatch.setattr(remote_folder.RemoteFolder, "upload", upload)
     for background in (True, False):
         reached_step_5.clear()
         output = f"file://{workspace.folder}/{background}"
@@ -172,7 +172,7 @@ def test_two_runs_cannot_write_one_url(workspace, monkeypatch):
 
     assert workspace.train(callbacks=[Intrude()], output=output).finished
     assert refusals
-    first, second = (Lease(mirror.RemoteFolder(output)) for _ in range(2))
+    first, second = (Lease(remote_folder.RemoteFolder(output)) for _ in range(2))
     first.take()
     second.take()
     with pytest.raises(RunFailed, match="taken over"):
@@ -185,7 +185,7 @@ def test_two_runs_cannot_write_one_url(workspace, monkeypatch):
 def test_a_run_that_was_taken_over_writes_no_shard(workspace):
     output = f"file://{workspace.folder}/run"
     callback = pretrain.Callback()
-    callback.on_log = lambda _: mirror.RemoteFolder(output).write(Lease.NAME, b"another's")
+    callback.on_log = lambda _: remote_folder.RemoteFolder(output).write(Lease.NAME, b"another's")
     with pytest.raises(RunFailed, match="taken over"):
         workspace.train(callbacks=[callback], output=output, checkpoint__every=3)
     assert not list(workspace.folder.glob("run/checkpoints/*/*"))

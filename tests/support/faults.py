@@ -11,7 +11,7 @@ from unittest import mock
 from pretrain.build.batches import StepBatches
 from pretrain.checkpoints.history import CheckpointHistory
 from pretrain.objectives.base import Objective
-from pretrain.objectives.examples import HeldOutTexts
+from pretrain.objectives.examples import ValidationTexts
 from pretrain.storage import visibility
 from pretrain.storage.shipped import installation
 from pretrain.training.loop import Loop
@@ -73,7 +73,7 @@ def break_last_validation_on_rank_1():
 
     def step(loop, batch, *arguments):
         if loop.run.ranks.rank == 1 and batch.after.steps == loop.run.experiment.steps:
-            HeldOutTexts.build = lambda *_: [][0]
+            ValidationTexts.build = lambda *_: [][0]
         return real_step(loop, batch, *arguments)
 
     Loop._step = step

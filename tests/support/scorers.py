@@ -10,7 +10,8 @@ from pretrain.models.building import ModelSource, build_model
 from pretrain.models.packed import PackedModel
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.scoring import ModelWithLoss
-from pretrain.tokenization.tokenizer import Vocabulary, wordpiece
+from pretrain.tokenization.files import wordpiece
+from pretrain.tokenization.tokenizer import Vocabulary
 from tests.support.workspace import NO_DROPOUT, PIECES, SHAPE
 
 VOCABULARY = Vocabulary.of(wordpiece(PIECES, True, None))
@@ -35,17 +36,17 @@ def make_examples(lengths=(40, 17, 17, 9, 3), pairs=False):
     return examples
 
 
-def make_scorer(family, objective="mlm", kernel="sdpa", **fields):
+def make_model_with_loss(family, objective="mlm", kernel="sdpa", **fields):
     config = ModelSource(family, {"model_type": family} | FIELDS | FAMILIES[family] | fields).config({}, VOCABULARY)
     stock = build_model(OBJECTIVES[objective].head_class.model_class(config), config, seed=0)
     untouched = copy.deepcopy(stock)
-    scorer = ModelWithLoss(
+    model_with_loss = ModelWithLoss(
         PackedModel(stock, VOCABULARY, kernel), OBJECTIVES[objective](ObjectiveConfig(), VOCABULARY, 64)
     )
-    return scorer, untouched
+    return model_with_loss, untouched
 
 
-def mean_loss(scorer, examples):
-    batch = PackedBatch.of(examples, scorer.objective.terms)
-    losses, _ = scorer(batch, False)
+def mean_loss(model_with_loss, examples):
+    batch = PackedBatch.of(examples, model_with_loss.objective.terms)
+    losses, _ = model_with_loss(batch, False)
     return sum(loss / len(targets.labels) for loss, targets in zip(losses, batch.targets.values(), strict=True))

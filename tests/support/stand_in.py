@@ -116,20 +116,20 @@ def _waits_for(operator, args, kwargs, on_host):
 
 def engine_on_stand_in(setup, kernel, resources):
     """A run's engine on ZeRO stage 0. DeepSpeed starts it on the CPU, and then its tensors move."""
-    scorer = ModelWithLoss(setup.model, setup.inputs.objective)
+    model_with_loss = ModelWithLoss(setup.model, setup.inputs.objective)
     for module in setup.model.modules():
         if isinstance(module, torch.nn.Linear) and type(module).__name__ == "BiasFusedLinear":
             module.__class__ = torch.nn.Linear
-    for packed in (setup.model, *vars(scorer.objective.head).values()):
+    for packed in (setup.model, *vars(model_with_loss.objective.head).values()):
         if isinstance(packed, PackedModel):
             packed.kernel = kernel
             replace_linears(packed.stock, torch.device("cuda"))
-    engine = Engine(scorer, setup.settings, setup.experiment.optimizer, setup.ranks)
+    engine = Engine(model_with_loss, setup.settings, setup.experiment.optimizer, setup.ranks)
     resources.callback(engine.close)
-    for parameter in scorer.parameters():
+    for parameter in model_with_loss.parameters():
         # The engine holds these very objects. `swap_tensors` refuses them, since DeepSpeed has weak references.
         torch._C._swap_tensor_impl(parameter, torch.nn.Parameter(parameter.to(META), parameter.requires_grad))
-    scorer.to(META)
+    model_with_loss.to(META)
     engine._ranks = replace(setup.ranks, device=META)
     resources.enter_context(mock.patch("torch.optim.adam._device_dtype_check_for_fused"))  # both would refuse `meta`
     resources.enter_context(mock.patch("torch.nn.utils.clip_grad._device_has_foreach_support"))

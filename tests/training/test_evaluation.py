@@ -1,4 +1,4 @@
-"""Held-out sets and the probe, during training."""
+"""Validation sets and the probe, during training."""
 
 import shutil
 
@@ -50,8 +50,8 @@ def test_step_0_is_logged_once_however_the_run_starts_again(workspace):
 
 def test_the_automatic_set_is_a_capped_number_of_whole_documents(workspace):
     write_jsonl(workspace.corpus, ["ban bat den"] * 5000)
-    held_out = data_of(workspace.experiment(data__holdout=0.5)).validation
-    assert (held_out.num_documents, held_out.num_tokens) == (2048, 3 * 2048)
+    validation = data_of(workspace.experiment(data__holdout=0.5)).validation
+    assert (validation.num_documents, validation.num_tokens) == (2048, 3 * 2048)
 
 
 @pytest.mark.parametrize(

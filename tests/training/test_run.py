@@ -39,8 +39,8 @@ def test_the_model_loads_in_stock_transformers_and_has_the_reported_loss(workspa
     assert "pretrain" not in (folder / "config.json").read_text()
     assert transformers.pipeline("fill-mask", str(folder))("ban [MASK] den .")[0]["token_str"] in ("ban", ".")
 
-    held_out = data_of(workspace.experiment(**settings), model).eval_examples
-    batch = padded([held_out.build(index, 0) for index in range(len(held_out))], 0)
+    validation = data_of(workspace.experiment(**settings), model).eval_examples
+    batch = padded([validation.build(index, 0) for index in range(len(validation))], 0)
     output = transformers.AutoModelForPreTraining.from_pretrained(folder) if objective == "bert" else loaded
     assert result.eval_loss == pytest.approx(output(**batch).loss.item(), abs=2e-2 if "bf16" in engine else 1e-5)
     if objective == "mlm" and "bf16" not in engine:

@@ -19,7 +19,7 @@ from pretrain.models.batch import PackedBatch
 from tests.support.objectives import settings_for
 from tests.support.processes import Job, steps_logged
 from tests.support.scarcity import always_measure, limit_memory_of_rank_1
-from tests.support.scorers import make_examples, make_scorer
+from tests.support.scorers import make_examples, make_model_with_loss
 from tests.support.workspace import NO_DROPOUT, PIECES, SHAPE, engine_json
 
 # About 250 kB a token, for little work.
@@ -153,16 +153,19 @@ def test_a_users_objective_meets_only_real_texts_and_real_tensors(workspace, tri
 
 
 def test_a_trial_leaves_the_weights_gradients_buffers_and_rng(workspace):
-    scorer, _ = make_scorer("bert", **dict.fromkeys(NO_DROPOUT, 0.1))
-    scorer.register_buffer("calls", torch.zeros(()))
-    scorer.register_forward_pre_hook(lambda module, _: module.calls.add_(1) and None)
+    model_with_loss, _ = make_model_with_loss("bert", **dict.fromkeys(NO_DROPOUT, 0.1))
+    model_with_loss.register_buffer("calls", torch.zeros(()))
+    model_with_loss.register_forward_pre_hook(lambda module, _: module.calls.add_(1) and None)
     _, settings = resolve_settings(workspace.experiment(), ALONE, torch.float32)
-    own, before = list(scorer.parameters()), {name: t.clone() for name, t in scorer.state_dict().items()}
+    own, before = (
+        list(model_with_loss.parameters()),
+        {name: t.clone() for name, t in model_with_loss.state_dict().items()},
+    )
     batch, rng = PackedBatch.of(make_examples(), ["mlm"]), torch.get_rng_state()
-    assert trial.fits(scorer, batch, settings, ALONE.device, reserved=0)
-    assert not trial.fits(scorer, batch, settings, ALONE.device, reserved=2**60)
-    torch.testing.assert_close(scorer.state_dict(), before, rtol=0, atol=0)
-    assert all(now is then and now.grad is None for now, then in zip(scorer.parameters(), own, strict=True))
+    assert trial.fits(model_with_loss, batch, settings, ALONE.device, reserved=0)
+    assert not trial.fits(model_with_loss, batch, settings, ALONE.device, reserved=2**60)
+    torch.testing.assert_close(model_with_loss.state_dict(), before, rtol=0, atol=0)
+    assert all(now is then and now.grad is None for now, then in zip(model_with_loss.parameters(), own, strict=True))
     assert torch.equal(torch.get_rng_state(), rng)
 
 

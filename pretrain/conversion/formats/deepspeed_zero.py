@@ -13,9 +13,9 @@ from pretrain.conversion.formats import uer
 from pretrain.conversion.formats.state_dict import named_tensors
 from pretrain.conversion.sidecar_files import add_sidecars, single
 from pretrain.conversion.source import OPTIMIZER_STATE, LazyTensor, SourceModel, abridged, from_saved
+from pretrain.conversion.torch_files import SavedTensor, damaged, load_lazily
 from pretrain.errors import UserError
 from pretrain.storage.text import read_text
-from pretrain.storage.torch_files import SavedTensor, damaged, load_lazily
 
 _MODEL = "mp_rank_00_model_states.pt"
 _MODEL_SHARD = "zero_pp_rank_{}_mp_rank_00_model_states.pt"

@@ -10,9 +10,9 @@ import torch
 
 from pretrain.conversion.sidecar_files import add_sidecars, single
 from pretrain.conversion.source import LazyTensor, SourceModel
+from pretrain.conversion.torch_files import damaged, read_values
 from pretrain.errors import UserError
 from pretrain.storage.text import open_bytes, read_json
-from pretrain.storage.torch_files import damaged, read_values
 from pretrain.tokenization.tokenizer import load_tokenizer
 
 _LIST_MAGIC = struct.pack("<QQ", 0x112, 0)

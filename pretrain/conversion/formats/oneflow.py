@@ -9,9 +9,9 @@ import torch
 
 from pretrain.conversion.sidecar_files import add_sidecars
 from pretrain.conversion.source import OPTIMIZER_STATE, LazyTensor, SourceModel
+from pretrain.conversion.torch_files import damaged, read_values
 from pretrain.errors import UserError
 from pretrain.storage.text import read_text
-from pretrain.storage.torch_files import damaged, read_values
 
 _VARIABLE = re.compile(r".*?(-(weights?|bias|gamma|beta)|_embeddings|-output_(weights|bias))")
 _RULES = {

@@ -8,7 +8,7 @@ from pretrain.checkpoints.format import MANIFEST, Checkpoint
 from pretrain.checkpoints.history import CheckpointHistory
 from pretrain.checkpoints.run_marker import RunMarker
 from pretrain.checkpoints.state import RunState
-from pretrain.compress.merging import GATE, Saved, merge_checkpoint
+from pretrain.compress.merging import GATE, CheckpointTensors, merge_checkpoint
 from pretrain.conversion.formats import huggingface
 from pretrain.conversion.model_config import Overrides, make_config
 from pretrain.conversion.sidecar_files import add_sidecars
@@ -70,7 +70,7 @@ def read_checkpoint(checkpoint: Checkpoint) -> SourceModel:
     for key, shape in checkpoint.shapes.items():
         kind, _, name = key.partition("/")
         if kind == WEIGHT:
-            source.tensors[name] = LazyTensor(key, shape, functools.partial(checkpoint.read_whole, key))
+            source.tensors[name] = LazyTensor(key, shape, functools.partial(checkpoint.read_tensor, key))
         else:
             source.dropped[key] = OPTIMIZER_STATE
     if (folder / UNTRAINED_FILE).is_file():
@@ -91,7 +91,7 @@ def read_checkpoint(checkpoint: Checkpoint) -> SourceModel:
 def _merge_compactors(source: SourceModel, checkpoint: Checkpoint) -> None:
     config, weights = merge_checkpoint(checkpoint)
     source.fields |= config.to_diff_dict() | {"architectures": source.fields["architectures"]}
-    gates = Saved(checkpoint, GATE)
+    gates = CheckpointTensors(checkpoint, GATE)
     source.channels = {name: checksum(gate) for name, gate in gates.items()}
     merged = [tensor.name for name, tensor in source.tensors.items() if name not in weights]
     source.dropped |= dict.fromkeys([*merged, *(f"{GATE}/{name}" for name in gates)], MERGED)

@@ -7,9 +7,9 @@ from typing import Any
 from pretrain.conversion.sidecar_files import add_sidecars, single
 from pretrain.conversion.source import OPTIMIZER_STATE, LazyTensor, SourceModel, abridged, from_safetensors, from_saved
 from pretrain.conversion.stock_model import StockModel
+from pretrain.conversion.torch_files import SavedTensor, is_torch_file, load_lazily
 from pretrain.conversion.writing import WriteOptions, save_and_reload
 from pretrain.errors import UserError
-from pretrain.storage.torch_files import SavedTensor, is_torch_file, load_lazily
 
 _USUAL_FILES = ("pytorch_model.bin", "model.safetensors", "model.bin")
 _OTHER_FILES = re.compile(r".*\.(bin(-\d+)?|pt|pth|safetensors)")

@@ -52,14 +52,14 @@ class Corpus:
         return list(dict.fromkeys(part.shard for part in self._parts))
 
     @property
-    def is_ready_made(self) -> bool:
+    def is_preprocessed(self) -> bool:
         """Whether each document is a preprocessed example, special tokens included."""
         return any(SECOND_SEGMENT in shard.layout for shard in self.shards)
 
     @property
     def is_indivisible(self) -> bool:
         """Whether a document has a label or a target, and so cannot be split."""
-        return self.is_ready_made or any(TARGET in shard.layout for shard in self.shards)
+        return self.is_preprocessed or any(TARGET in shard.layout for shard in self.shards)
 
     @cached_property
     def has_words(self) -> bool:
@@ -76,7 +76,7 @@ class Corpus:
     @property
     def longest(self) -> int:
         """An upper bound on a document's length."""
-        return max((shard.notes.longest for shard in self.shards), default=0)
+        return max((shard.stats.longest for shard in self.shards), default=0)
 
     @property
     def sentence_count(self) -> int:

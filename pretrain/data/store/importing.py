@@ -23,7 +23,7 @@ def record_columns(id_type: type, is_wrapped: bool) -> dict[str, type]:
 def write_records(
     records: Iterator[Record], writer: ShardWriter, conventions: Conventions, name: str, report: Callable[[], None]
 ) -> None:
-    stats, predictions = writer.notes, 0
+    stats, predictions = writer.stats, 0
     while read := list(itertools.islice(records, _BLOCK)):
         report()
         block = [record for record in read if len(record.ids)]

@@ -100,7 +100,7 @@ class Shard:
                 name: Fingerprint(int(value, 16), self.records) for name, value in footer["fingerprints"].items()
             }
             """Of the targets and the labels, which `fingerprint` leaves out."""
-            self.notes = ShardStats(**{name: footer["notes"][key] for key, name in _STATS_FIELDS.items()})
+            self.stats = ShardStats(**{name: footer["notes"][key] for key, name in _STATS_FIELDS.items()})
             self.made_for: str | None = footer["made_for"]
             """The objective for which its examples are laid out, if they suit only one."""
             self._check_layout(size)
@@ -145,7 +145,7 @@ class ShardWriter:
     """Streams columns to disk. A record may arrive in several calls."""
 
     def __init__(self, path: Path, columns: Mapping[str, DTypeLike]) -> None:
-        self.columns, self.notes = columns, ShardStats()
+        self.columns, self.stats = columns, ShardStats()
         self.made_for: str | None = None
         self._files = ExitStack()
         self._shard = self._files.enter_context(path.open("wb"))
@@ -196,9 +196,9 @@ class ShardWriter:
 
     def _measure(self, ends: np.ndarray) -> None:
         if len(lengths := np.diff(ends, prepend=self._last_end)):
-            self._last_end, self.notes.longest = int(ends[-1]), max(self.notes.longest, int(lengths.max()))
-            counts = np.bincount(np.frexp(lengths - 1)[1], minlength=len(self.notes.lengths))
-            self.notes.lengths = (counts + self.notes.lengths).tolist()
+            self._last_end, self.stats.longest = int(ends[-1]), max(self.stats.longest, int(lengths.max()))
+            counts = np.bincount(np.frexp(lengths - 1)[1], minlength=len(self.stats.lengths))
+            self.stats.lengths = (counts + self.stats.lengths).tolist()
 
     def _finish(self) -> None:
         records = {count - 1 for name, count in self._counts.items() if name.endswith(".offsets")}
@@ -214,7 +214,7 @@ class ShardWriter:
             arrays[name] = {"dtype": self._dtypes[name].str, "start": start, "count": self._counts[name]}
         hashes = {name: f"{hashes.value:032x}" for name, hashes in self._hashes.items()}
         footer = {"format": FORMAT, "records": records.pop(), "fingerprint": hashes.pop(TOKENS), "fingerprints": hashes}
-        notes = {key: getattr(self.notes, name) for key, name in _STATS_FIELDS.items()}
+        notes = {key: getattr(self.stats, name) for key, name in _STATS_FIELDS.items()}
         notes["found"] += _MADE_FOR + self.made_for if self.made_for else ""
         encoded = json.dumps(footer | {"arrays": arrays, "notes": notes}).encode()
         self._shard.write(encoded + _TRAILER.pack(len(encoded), _MAGIC))

@@ -164,6 +164,6 @@ class Sharder:
 def _note(writer: ShardWriter, found: Format, reading: Reading) -> None:
     if reading.first_skipped and not writer.num_tokens:
         raise reading.first_skipped  # when every record is bad, the settings are wrong
-    writer.notes.found, writer.notes.skipped = ", ".join([found.name, *reading.details]), reading.skipped
+    writer.stats.found, writer.stats.skipped = ", ".join([found.name, *reading.details]), reading.skipped
     writer.made_for = reading.made_for
-    writer.notes.first_skipped = reading.first_skipped.problem if reading.first_skipped else ""
+    writer.stats.first_skipped = reading.first_skipped.problem if reading.first_skipped else ""

@@ -42,7 +42,7 @@ class Source:
     @property
     def found(self) -> str:
         """A description of its formats and layouts."""
-        kinds = list(dict.fromkeys(shard.notes.found for shard in self.shards))
+        kinds = list(dict.fromkeys(shard.stats.found for shard in self.shards))
         kinds += [f"{len(self.epochs)} epochs in turn"] if len(self.epochs) > 1 else []
         return printable("; ".join(kinds))
 
@@ -51,7 +51,7 @@ def is_store(file: DataFile) -> bool:
     return file.parts[-1] == MANIFEST
 
 
-def gather(
+def build_source(
     name: str, key: str, files: Sequence[DataFile], new: Mapping[DataFile, Shard], vocabulary: Vocabulary, cache: Cache
 ) -> Source:
     """`new` has the shard of each file that is not a prepared store."""
@@ -96,19 +96,19 @@ def _epoch_of(file: DataFile, shard: Shard, cache: Cache) -> int | None:
         stated = int(json.loads(read_text(metrics.local(cache)))["num_training_examples"])
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise UserError(f"{metrics} does not give num_training_examples.", "Copy it again, or remove it.") from None
-    if stated != (lines := shard.records + shard.notes.dropped + shard.notes.skipped):
+    if stated != (lines := shard.records + shard.stats.dropped + shard.stats.skipped):
         problem = f"{file} ends after line {lines:,}, but {metrics} counts {stated:,} examples."
         raise UserError(problem, "Copy both files again.")
     return int(named[1])
 
 
 def _warn(source: Source, key: str, shards: Sequence[tuple[DataFile, Shard]]) -> None:
-    if skipping := [shard.notes for shard in source.shards if shard.notes.skipped]:
+    if skipping := [shard.stats for shard in source.shards if shard.stats.skipped]:
         count, first = sum(stats.skipped for stats in skipping), printable(skipping[0].first_skipped)
         log.warning("%s: bad records skipped: %s. The first: %s", key, f"{count:,}", first)
-    file, worst = max(shards, key=lambda pair: pair[1].notes.unknown / pair[1].num_tokens)
-    if (fraction := worst.notes.unknown / worst.num_tokens) > _HIGH_UNKNOWN_FRACTION:
-        overall = sum(shard.notes.unknown for shard in source.shards) / source.corpus.num_tokens
+    file, worst = max(shards, key=lambda pair: pair[1].stats.unknown / pair[1].num_tokens)
+    if (fraction := worst.stats.unknown / worst.num_tokens) > _HIGH_UNKNOWN_FRACTION:
+        overall = sum(shard.stats.unknown for shard in source.shards) / source.corpus.num_tokens
         log.warning(
             "%s of the tokens of %s are unknown to the tokenizer (%s of its source). Check tokenizer.name and "
             "tokenizer.lowercase, or leave the name out to train a tokenizer",

@@ -76,8 +76,8 @@ class TextEncoder:
             document_ends = document_ends[is_kept]
             last_document_end = int((document_ends + start).max(initial=last_document_end))
             writer.extend(TOKENS, batch.tokens, document_ends)
-            writer.notes.dropped += len(is_kept) - len(document_ends)
-            writer.notes.unknown += int(np.count_nonzero(batch.tokens == self._unknown_id))
+            writer.stats.dropped += len(is_kept) - len(document_ends)
+            writer.stats.unknown += int(np.count_nonzero(batch.tokens == self._unknown_id))
             for column, all_ends in ((SENTENCE_ENDS, batch.passage_ends), (WORD_ENDS, batch.word_ends)):
                 if column in self.columns:
                     ends = np.unique(all_ends[all_ends > 0])

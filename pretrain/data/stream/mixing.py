@@ -31,7 +31,7 @@ class Mixture:
         return cls(streams, [(size / max(sizes)) ** (1 / temperature) for size in sizes])
 
     @property
-    def shares(self) -> list[float]:
+    def fractions(self) -> list[float]:
         return [parts / self._remaining[0] for parts in self._parts]
 
     def at(self, position: int) -> tuple[int, int]:

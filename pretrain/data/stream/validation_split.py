@@ -8,7 +8,7 @@ _MAX_DOCUMENTS = 2048
 _ENOUGH_TOKENS = 256
 
 
-def hold_out(corpus: Corpus, fraction: float) -> tuple[Corpus, Corpus]:
+def split_validation(corpus: Corpus, fraction: float) -> tuple[Corpus, Corpus]:
     """The training and validation sets. The latter has entire documents if they fit, and otherwise the end of one."""
     floor = min(_ENOUGH_TOKENS, corpus.num_tokens // 10) if fraction else 0
     budget = min(max(int(fraction * corpus.num_tokens), floor), MAX_TOKENS)

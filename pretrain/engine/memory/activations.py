@@ -42,18 +42,20 @@ class Activations:
         return self.base + self.per_token * tokens
 
 
-def measure_activations(scorer: ModelWithLoss, settings: EngineSettings, kind: str, mean_length: float) -> Activations:
+def measure_activations(
+    model_with_loss: ModelWithLoss, settings: EngineSettings, kind: str, mean_length: float
+) -> Activations:
     """The line through the peaks of one sequence and of the most tokens. It is the same at every start of a run."""
-    objective = _without_users_code(scorer.objective)
-    scorer = ModelWithLoss(scorer.model, objective)
+    objective = _without_users_code(model_with_loss.objective)
+    model_with_loss = ModelWithLoss(model_with_loss.model, objective)
     longest = objective.largest_example()
 
     def peak(example: Example, rows: int) -> tuple[int, int]:
         batch = PackedBatch.of([example] * rows, objective.terms)
-        return rows * example.length, peak_of_passes(scorer, batch, settings, kind)
+        return rows * example.length, peak_of_passes(model_with_loss, batch, settings, kind)
 
     examples = [longest]
-    if not scorer.model.is_packed and mean_length < _NEARLY_FULL * objective.max_length:
+    if not model_with_loss.model.is_packed and mean_length < _NEARLY_FULL * objective.max_length:
         # DeBERTa keeps its position keys once for each row, so short rows cost more a token.
         shorter = copy.copy(objective)
         shorter.max_length = max(objective.needs.min_length, round(mean_length))
@@ -92,33 +94,39 @@ def _without_users_code(objective: Objective) -> Objective:
     return stand_in
 
 
-def activations_ceiling(scorer: ModelWithLoss) -> Activations:
+def activations_ceiling(model_with_loss: ModelWithLoss) -> Activations:
     """Far more than a built-in objective takes, and free to work out. If even this fits, measuring tells nothing new.
 
     It allows each token 16 fp32 copies of the longest side of every parameter, in every layer, and as many of each
     head's scores, also over relative positions.
     """
-    config, parameters = scorer.model.stock.config, list(scorer.parameters())
+    config, parameters = model_with_loss.model.stock.config, list(model_with_loss.parameters())
     widths = sum(max(parameter.shape, default=1) for parameter in parameters)
-    scores = config.num_attention_heads * (scorer.objective.max_length + getattr(config, "max_position_embeddings", 0))
+    scores = config.num_attention_heads * (
+        model_with_loss.objective.max_length + getattr(config, "max_position_embeddings", 0)
+    )
     per_token = _CEILING_BYTES_PER_VALUE * config.num_hidden_layers * (widths + scores)
     return Activations(_CEILING_BYTES_PER_VALUE * sum(parameter.numel() for parameter in parameters), per_token)
 
 
-def peak_of_passes(scorer: ModelWithLoss, batch: PackedBatch, settings: EngineSettings, kind: str) -> int:
+def peak_of_passes(model_with_loss: ModelWithLoss, batch: PackedBatch, settings: EngineSettings, kind: str) -> int:
     """The most bytes that are alive at once, whether autograd keeps them, a `ctx` does, or they are only passing."""
-    like_device = LikeDevice(kind, settings.dtype if settings.autocast else None, scorer.model.is_packed)
+    like_device = LikeDevice(kind, settings.dtype if settings.autocast else None, model_with_loss.model.is_packed)
     live = _LiveBytes()
     with (
-        substituted(scorer, lambda p: torch.empty(p.shape, dtype=settings.weight_dtype, device=META), _without_values),
+        substituted(
+            model_with_loss, lambda p: torch.empty(p.shape, dtype=settings.weight_dtype, device=META), _without_values
+        ),
         torch.random.fork_rng(devices=[]),
         torch.enable_grad(),
         like_device,
         live,
     ):
         torch.default_generator.manual_seed(0)  # some families skip layers at random
-        scorer.objective = copy.copy(scorer.objective)  # which may cache tensors on the device that it sees
-        scorer(batch.to(META), False)[0].sum().backward()
+        model_with_loss.objective = copy.copy(
+            model_with_loss.objective
+        )  # which may cache tensors on the device that it sees
+        model_with_loss(batch.to(META), False)[0].sum().backward()
     return live.peak
 
 

@@ -64,7 +64,7 @@ class ModelState:
             gradients *= not (settings.offloads and settings.stage > 1)  # they are summed on the host
             width *= not settings.offloads_weights
         parts = [self.ranks.size if settings.stage >= stage else 1 for stage in (1, 2, 3)]
-        second_copy = width / settings.weight_group if settings.weight_group > 1 else 0
+        second_copy = width / settings.hpz_size if settings.hpz_size > 1 else 0
         return self.parameters * (optimizer / parts[0] + gradients / parts[1] + width / parts[2] + second_copy)
 
     @property
@@ -92,13 +92,15 @@ class ModelState:
         return self.tensor_bytes + self.buffer_bytes + _NCCL_BYTES * (self.ranks.size > 1)
 
 
-def fitting_tokens(scorer: ModelWithLoss, state: ModelState, mean_length: float) -> int:
+def fitting_tokens(model_with_loss: ModelWithLoss, state: ModelState, mean_length: float) -> int:
     """The tokens that one forward and backward pass can take on every rank. All ranks call this."""
-    ranks, kind, length = state.ranks, state.ranks.device.type, scorer.objective.max_length
+    ranks, kind, length = state.ranks, state.ranks.device.type, model_with_loss.objective.max_length
     memory = memory_per_rank(ranks.device, ranks.local_size)
-    tokens = tokens_that_fit(activations_ceiling(scorer), state, memory, length)
+    tokens = tokens_that_fit(activations_ceiling(model_with_loss), state, memory, length)
     if tokens < MOST_TOKENS[kind]:
-        tokens = tokens_that_fit(measure_activations(scorer, state.settings, kind, mean_length), state, memory, length)
+        tokens = tokens_that_fit(
+            measure_activations(model_with_loss, state.settings, kind, mean_length), state, memory, length
+        )
     return min(ranks.gather(tokens))
 
 

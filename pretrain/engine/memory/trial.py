@@ -20,12 +20,12 @@ def can_try(device: torch.device) -> bool:
 
 
 def fits(
-    scorer: ModelWithLoss, batch: PackedBatch, settings: EngineSettings, device: torch.device, reserved: float
+    model_with_loss: ModelWithLoss, batch: PackedBatch, settings: EngineSettings, device: torch.device, reserved: float
 ) -> bool:
     """Whether both passes run while `reserved` bytes are held. The model and the rng stay as they were."""
     try:
         with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
-            _run_passes(scorer, batch, settings, device, reserved)
+            _run_passes(model_with_loss, batch, settings, device, reserved)
         return True
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -38,14 +38,14 @@ def fits(
 @without_cudnn_attention()
 @torch.enable_grad()
 def _run_passes(
-    scorer: ModelWithLoss, batch: PackedBatch, settings: EngineSettings, device: torch.device, reserved: float
+    model_with_loss: ModelWithLoss, batch: PackedBatch, settings: EngineSettings, device: torch.device, reserved: float
 ) -> None:
     # All weights are views of one tensor, since under ZeRO-3 the device may have no room for the whole model.
-    largest = max(parameter.numel() for parameter in scorer.parameters())
+    largest = max(parameter.numel() for parameter in model_with_loss.parameters())
     values = torch.empty(largest, dtype=settings.weight_dtype, device=device).normal_(std=0.02)
     _held = torch.empty(max(0, round(reserved) - values.nbytes), dtype=torch.uint8, device=device)
-    with substituted(scorer, lambda p: values[: p.numel()].view(p.shape), lambda b: b.to(device, copy=True)):
-        scorer.objective = copy.copy(scorer.objective)  # which may cache what it sees
+    with substituted(model_with_loss, lambda p: values[: p.numel()].view(p.shape), lambda b: b.to(device, copy=True)):
+        model_with_loss.objective = copy.copy(model_with_loss.objective)  # which may cache what it sees
         with settings.autocasting(device):
-            losses, _ = scorer(batch.to(device), True)
+            losses, _ = model_with_loss(batch.to(device), True)
         losses.sum().backward()

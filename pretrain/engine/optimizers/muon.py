@@ -13,7 +13,7 @@ _UPDATE_RMS = 0.2
 
 
 class Muon(MomentOptimizer):
-    product_dtype = torch.float32
+    matmul_dtype = torch.float32
     """For the matmuls of the orthogonalisation, which works as well in bf16."""
 
     def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None:
@@ -24,7 +24,7 @@ class Muon(MomentOptimizer):
         if not state:
             state["momentum_buffer"] = torch.zeros_like(weights)
         state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
-        direction = _orthogonalise(gradient.lerp(state["momentum_buffer"], group["momentum"]), self.product_dtype)
+        direction = _orthogonalise(gradient.lerp(state["momentum_buffer"], group["momentum"]), self.matmul_dtype)
         weights.sub_(direction, alpha=group["lr"] * _UPDATE_RMS * math.sqrt(max(weights.shape)))
 
 

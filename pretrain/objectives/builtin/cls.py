@@ -16,7 +16,7 @@ from pretrain.models.exporting import save_weights, take_extra
 from pretrain.models.packed import PackedModel
 from pretrain.objectives.head import Head, Predictions, per_sequence
 from pretrain.objectives.task import Task
-from pretrain.objectives.task_metrics import class_figures
+from pretrain.objectives.task_metrics import class_metrics
 from pretrain.objectives.texts.base import Text
 from pretrain.objectives.texts.records import RecordTexts
 
@@ -39,8 +39,8 @@ class Classification(Task):
     def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
         return Example(text.ids, {self.terms[0]: text.label_targets()}, text.second_segment)
 
-    def figures(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
-        return class_figures(self.labels_of(examples), predictions, len(self.classes))
+    def metrics(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
+        return class_metrics(self.labels_of(examples), predictions, len(self.classes))
 
 
 class _MaskedLMWithClassifier(Head):

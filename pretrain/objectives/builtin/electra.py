@@ -55,7 +55,9 @@ class _GeneratorAndDiscriminator(Head):
         return {"generator": generator}
 
     def bind(self, model: PackedModel) -> None:
-        self._generator = PackedModel(model.extra("generator"), self.vocabulary, model.kernel, model.device, model.optimized)
+        self._generator = PackedModel(
+            model.extra("generator"), self.vocabulary, model.kernel, model.device, model.optimized
+        )
 
     def export_extras(self, folder: Path, weights: dict[str, torch.Tensor], tokenizer: object) -> None:
         generator = take_extra(weights, "generator")

@@ -12,13 +12,13 @@ from pretrain.errors import UserError
 from pretrain.models.batch import Example
 from pretrain.objectives.builtin.cls import Classification
 from pretrain.objectives.needs import DataNeeds
-from pretrain.objectives.task_metrics import number_figures
+from pretrain.objectives.task_metrics import regression_metrics
 
 
 class Regression(Classification):
     needs = DataNeeds(min_length=5, column="label", label_kind="number")
     terms = ("regression",)
-    headline = "spearman"
+    main_metric = "spearman"
 
     def learn_labels(self, names: Set[str], source: str) -> None:
         refuse_constant(names, source)
@@ -36,10 +36,10 @@ class Regression(Classification):
         config.id2label, config.label2id, config.problem_type = {0: "score"}, {"score": 0}, "regression"
 
     def summed_loss(self, term: str, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return functional.mse_loss(self.guesses(logits), labels.float(), reduction="sum")
+        return functional.mse_loss(self.predictions(logits), labels.float(), reduction="sum")
 
-    def guesses(self, logits: torch.Tensor) -> torch.Tensor:
+    def predictions(self, logits: torch.Tensor) -> torch.Tensor:
         return logits[:, 0].float()
 
-    def figures(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
-        return number_figures(self.labels_of(examples), predictions)
+    def metrics(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
+        return regression_metrics(self.labels_of(examples), predictions)

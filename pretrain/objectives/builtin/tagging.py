@@ -15,7 +15,7 @@ from pretrain.models.batch import Example, Targets
 from pretrain.objectives.head import Head
 from pretrain.objectives.needs import DataNeeds
 from pretrain.objectives.task import Task
-from pretrain.objectives.task_metrics import class_figures, entity_figures, marks_entities
+from pretrain.objectives.task_metrics import class_metrics, entity_metrics, marks_entities
 from pretrain.objectives.texts.base import Text, Texts, wrap
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class Tagging(Task):
     head_class = _TokenHead
     terms = ("tags",)
     extra_targets = ("opens",)
-    headline = "f1"
+    main_metric = "f1"
 
     def learn_labels(self, names: Set[str], source: str) -> None:
         super().learn_labels(names, source)
@@ -87,12 +87,12 @@ class Tagging(Task):
         ids = super().longest_text().ids
         return Text(ids, label=1, tags=Targets(np.arange(len(ids)), np.zeros_like(ids)))
 
-    def figures(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
+    def metrics(self, examples: Sequence[Example], predictions: np.ndarray) -> dict[str, float]:
         labels, names = self.labels_of(examples), list(self.classes)
-        by_word = class_figures(labels, predictions, len(names))
+        by_word = class_metrics(labels, predictions, len(names))
         if not marks_entities(names):
             return by_word
         firsts = itertools.accumulate((len(example.targets["tags"].labels) for example in examples), initial=0)
         starts = {first for first, example in zip(firsts, examples, strict=False) if example.targets["opens"].labels[0]}
         true, predicted = ([names[number] for number in numbers.tolist()] for numbers in (labels, predictions))
-        return {"accuracy": by_word["accuracy"]} | entity_figures(true, predicted, starts)
+        return {"accuracy": by_word["accuracy"]} | entity_metrics(true, predicted, starts)

@@ -8,7 +8,7 @@ import transformers
 
 from pretrain import UserError
 from pretrain.commands import dispatch
-from pretrain.data.text_samples import PIECE_BYTES, sample_pieces
+from pretrain.evaluation.text_samples import PIECE_BYTES, sample_pieces
 from tests.support.labelled import write_labelled
 from tests.support.processes import Job
 from tests.support.reference import padded
@@ -38,23 +38,23 @@ def stock_folder(folder, model_class=transformers.BertForMaskedLM):
     return model.eval(), pieces
 
 
-def test_a_run_and_its_checkpoint_get_the_figures_that_the_run_logged(trained, capsys):
+def test_a_run_and_its_checkpoint_get_the_metrics_that_the_run_logged(trained, capsys):
     for name, line in zip(["run/checkpoints/step-3", "run"], trained.lines(having="eval_loss")[1:], strict=True):
         # As the run's own experiment file might, these say how it began. They must change nothing.
         began = [f"--start.checkpoint={trained.folder}/run/checkpoints/step-3", "--tokenizer.learn_words=2"]
-        figures = evaluate(capsys, trained, trained.folder / name, "--sample_bytes=100", *began)
+        metrics = evaluate(capsys, trained, trained.folder / name, "--sample_bytes=100", *began)
         for key in ("loss", "accuracy", "mlm_loss", "nsp_accuracy"):
-            assert figures[key] == pytest.approx(line[f"eval_{key}"], abs=1e-6)
-        assert 1 < figures["pseudo_perplexity"] < 2 * len(PIECES)
-        assert "bits_per_byte" not in figures
+            assert metrics[key] == pytest.approx(line[f"eval_{key}"], abs=1e-6)
+        assert 1 < metrics["pseudo_perplexity"] < 2 * len(PIECES)
+        assert "bits_per_byte" not in metrics
 
 
 @torch.no_grad()
-def test_a_stock_models_figures_are_those_worked_out_by_hand(workspace, capsys):
+def test_a_stock_models_metrics_are_those_worked_out_by_hand(workspace, capsys):
     model, pieces = stock_folder(workspace.folder / "stock")
     texts = {"Ban bats den.": "ban bat ##s den .", "kit été kinseds": "kit [UNK] kin ##s ##ed ##s"}
     write_jsonl(workspace.corpus, texts)
-    figures = evaluate(capsys, workspace, workspace.folder / "stock", f"--data.eval={workspace.corpus}")
+    metrics = evaluate(capsys, workspace, workspace.folder / "stock", f"--data.eval={workspace.corpus}")
 
     def loss(tokens, at, hides_word):
         shown = ["[CLS]", *tokens[:at], "[MASK]", *tokens[at + 1 :], "[SEP]"]
@@ -69,10 +69,10 @@ def test_a_stock_models_figures_are_those_worked_out_by_hand(workspace, capsys):
     size, unknown, capitals = len("".join(texts).encode()), len("été".encode()), 1
     bits = sum(loss(*place, True) for place in places) / math.log(2) + 8 * (unknown + capitals)
     settings = {"tokenizer__name": workspace.folder / "stock", "data__eval": workspace.corpus}
-    held_out = data_of(workspace.experiment(**settings)).eval_sets[""]
-    batch = padded([held_out.build(index, 0) for index in range(len(held_out))], 0)
+    validation = data_of(workspace.experiment(**settings)).eval_sets[""]
+    batch = padded([validation.build(index, 0) for index in range(len(validation))], 0)
     output, has_label = model(**batch), batch["labels"] >= 0
-    assert figures == pytest.approx(
+    assert metrics == pytest.approx(
         {
             "loss": output.loss.item(),
             "accuracy": (output.logits.argmax(-1) == batch["labels"])[has_label].float().mean().item(),
@@ -119,7 +119,7 @@ def test_a_runs_own_settings_import_no_code(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_figures_of_one(workspace, trained, capsys):
+def test_two_ranks_give_the_metrics_of_one(workspace, trained, capsys):
     tagged, probe = workspace.folder / "tagged.jsonl", workspace.folder / "probe.jsonl"
     write_labelled(tagged, "tagging")
     write_labelled(probe, "cls")

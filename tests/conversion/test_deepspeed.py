@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from tests.convert.producers import OVERRIDES, assert_same_weights, load, small_bert
+from tests.conversion.producers import OVERRIDES, assert_same_weights, load, small_bert
 from tests.support.processes import Job
 
 pytestmark = pytest.mark.slow
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("theirs")
-    script = functools.partial(runpy.run_module, "tests.convert.their_script", run_name="__main__")
+    script = functools.partial(runpy.run_module, "tests.conversion.their_script", run_name="__main__")
     job = Job(folder, [], ranks=2, variables={"OUTPUT": folder}, prepare=script)  # it exits before our command starts
     assert job.statuses() == [0, 0], job.output[-6000:]
     return folder

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.convert.producers import (
+from tests.conversion.producers import (
     OVERRIDES,
     assert_same_logits,
     assert_same_model,

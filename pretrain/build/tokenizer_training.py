@@ -27,7 +27,7 @@ _CACHE_VERSION = 3
 log = logging.getLogger(__name__)
 
 
-def learn_tokenizer(
+def train_tokenizer(
     files: Sequence[DataFile], options: ReadOptions, config: TokenizerConfig, cache: Cache
 ) -> transformers.PreTrainedTokenizerBase:
     kind, size, lowercase = config.kind or "wordpiece", config.vocab_size, bool(config.lowercase)

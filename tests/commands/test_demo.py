@@ -16,6 +16,6 @@ def test_a_short_demo_beats_word_frequency_and_fills_masks(tmp_path, monkeypatch
         == 0
     )
     said = capsys.readouterr().out
-    loss, baseline = map(float, re.search(r"Held-out loss ([\d.]+), against ([\d.]+)", said).groups())
+    loss, baseline = map(float, re.search(r"Validation loss ([\d.]+), against ([\d.]+)", said).groups())
     assert loss < baseline - 0.2
     assert said.count("%)") == 12

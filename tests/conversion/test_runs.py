@@ -11,7 +11,14 @@ from safetensors.torch import load_file, save_file
 from pretrain import UserError
 from pretrain.checkpoints.format import Checkpoint, describe_file, manifest_for
 from pretrain.objectives import OBJECTIVES
-from tests.convert.producers import OVERRIDES, assert_same_weights, load, small_bert, write_gluon, write_pretrained_bert
+from tests.conversion.producers import (
+    OVERRIDES,
+    assert_same_weights,
+    load,
+    small_bert,
+    write_gluon,
+    write_pretrained_bert,
+)
 from tests.support.objectives import settings_for, small
 from tests.support.workspace import PIECES, ROOT, StopAfter, snapshot
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from pretrain.conversion.formats import huggingface
 from pretrain.main import main
-from tests.convert.producers import (
+from tests.conversion.producers import (
     OVERRIDES,
     assert_same_model,
     assert_same_weights,

@@ -11,7 +11,7 @@ from pretrain.build.data import load_data
 from pretrain.commands import dispatch
 from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.finetuning.folder import claim
-from pretrain.objectives.task_metrics import entities, entity_figures
+from pretrain.objectives.task_metrics import entities, entity_metrics
 from tests.support.labelled import write_labelled
 from tests.support.stages import data_of, inputs_of
 from tests.support.workspace import PIECES, SHAPE
@@ -23,7 +23,7 @@ def pretrained(module_workspace):
 
 
 def finetune(workspace, capsys, model, task, *flags, test_seed=1):
-    """The report, and the held-out rows."""
+    """The report, and the validation rows."""
     train, test = workspace.folder / "train.jsonl", workspace.folder / "test.jsonl"
     write_labelled(train, task)
     rows = write_labelled(test, task, 40, seed=test_seed)
@@ -49,7 +49,7 @@ def test_pairs_over_seeds_score_as_the_stock_pipeline_does(workspace, capsys, pr
         },
         abs=1e-5,
     )
-    losses = [figures["loss"] for figures in report["seeds"].values()]
+    losses = [metrics["loss"] for metrics in report["seeds"].values()]
     assert losses[0] != losses[1]
     assert (report["mean"]["loss"], report["std"]["loss"]) == pytest.approx((np.mean(losses), np.std(losses, ddof=1)))
 
@@ -122,8 +122,8 @@ def test_entities_are_counted_whole():
     tags = "B-A I-A B-A I-B O I-A I-A S-A B-A E-A I-A".split()
     spans = [("A", 0, 2), ("A", 2, 3), ("B", 3, 4), ("A", 5, 6), ("A", 6, 7), ("A", 7, 8), ("A", 8, 10), ("A", 10, 11)]
     assert entities(tags, starts={0, 6}) == set(spans)
-    figures = entity_figures("B-A I-A O B-B O".split(), "B-A O O B-B B-A".split(), {0})
-    assert figures == pytest.approx({"precision": 1 / 3, "recall": 1 / 2, "f1": 0.4})
+    metrics = entity_metrics("B-A I-A O B-B O".split(), "B-A O O B-B B-A".split(), {0})
+    assert metrics == pytest.approx({"precision": 1 / 3, "recall": 1 / 2, "f1": 0.4})
 
 
 def test_a_long_sentence_keeps_every_tag_and_so_does_a_word_without_a_token(workspace):
@@ -141,7 +141,7 @@ def test_a_long_sentence_keeps_every_tag_and_so_does_a_word_without_a_token(work
     assert labels.tolist() == [classes[tag] for tag in tags]
     assert max(one.length for one in built) == 6
     labels[2] = classes["O"]  # in the second row, it ends the entity that began in the first
-    assert inputs.objective.figures(built, labels)["recall"] == 0.5
+    assert inputs.objective.metrics(built, labels)["recall"] == 0.5
 
 
 def test_inputs_are_those_that_a_byte_level_tokenizer_gives_the_exported_model(workspace):

@@ -9,7 +9,7 @@ import deepspeed
 import torch
 from deepspeed.utils import safe_get_full_fp32_param
 
-from tests.convert.producers import IDS, small_bert
+from tests.conversion.producers import IDS, small_bert
 
 CASES = [(stage, precision) for stage in range(4) for precision in ("fp32", "bf16")] + [(1, "bf16-fp32-gradients")]
 
