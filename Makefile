@@ -7,16 +7,22 @@ unexport PYTHONDONTWRITEBYTECODE
 # In the order of their paths, the longest files come early.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint gpu
+.PHONY: demo quick test integration cluster lint gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m pretrain.demo
 
-test: lint
-	$(PYTEST)
-
 quick: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not (slow or integration or cluster)"
+
+test: lint
+	$(PYTEST) -m "not (integration or cluster)"
+
+integration: $(VENV)/.installed-dev
+	$(PYTEST) -m "integration and not cluster"
+
+cluster: $(VENV)/.installed-dev
+	$(PYTEST) -m cluster
 
 # PART names some of the parts. OFFLINE=1 installs nothing, and uses $(PYTHON) as it is.
 RESULTS ?= runs/gpu

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from tests.support.processes import Job, run, steps_logged
 from tests.support.workspace import SHAPE, StopAfter, engine_json, snapshot
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 @pytest.mark.parametrize(("ranks", "stage", "kills"), [(1, 0, 12), (2, 2, 6)])

@@ -29,7 +29,7 @@ def assert_resumes_as_if_uninterrupted(workspace, **settings):
     assert workspace.series() == pytest.approx(workspace.series("uninterrupted"), abs=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_run_whose_terminal_closes_saves_and_stops(workspace):
     terminal, device = pty.openpty()
     job = Job(workspace.folder, workspace.flags(**ENDLESS), variables={"DEVICE": os.ttyname(device)}, prepare=log_in)
@@ -51,7 +51,7 @@ def ignore_hangups():
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_under_nohup_a_hangup_stops_nothing(workspace):
     job = Job(workspace.folder, workspace.flags(steps=60), prepare=ignore_hangups)
     job.wait_for(lambda: steps_logged(workspace.folder / "run"))
@@ -59,7 +59,7 @@ def test_under_nohup_a_hangup_stops_nothing(workspace):
     assert job.statuses() == [0], job.output
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 class TestOnTwoRanks:
     @pytest.mark.parametrize("signalled", [0, 1])
     def test_a_stop_is_honoured_while_a_batch_is_being_built(self, workspace, signalled):
@@ -165,7 +165,7 @@ def test_resuming_needs_neither_the_tokenizers_files_nor_the_config(workspace, m
     torch.testing.assert_close(workspace.weights(), workspace.weights("uninterrupted"), rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "google-t5/t5-small"])
 def test_resuming_asks_the_hub_nothing(workspace, name):
     settings = {"tokenizer__name": name} | ({"objective__name": "t5", "model__name": "t5-tiny"} if "t5" in name else {})

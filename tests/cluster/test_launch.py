@@ -123,6 +123,7 @@ def test_a_machine_without_ssh_says_so(tmp_path, monkeypatch, capsys):
     assert re.search(r"(?s)does not answer: .*ssh.*No such file.*`ssh 127.0.0.2 true`", capsys.readouterr().err)
 
 
+@pytest.mark.cluster
 def test_the_scripts_are_clean_under_shellcheck():
     require("shellcheck")
     scripts = [*ROOT.glob("launch/*.sh"), *ROOT.glob("tests/support/*.sh"), ROOT / ".ci/run"]
@@ -130,7 +131,7 @@ def test_the_scripts_are_clean_under_shellcheck():
     assert (done.returncode, done.stdout) == (0, "")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_localhost_needs_no_ssh_and_ctrl_c_saves_and_stops(workspace):
     (workspace.folder / "hosts").write_text("localhost slots=2\n")
     flags = ["--hostfile", workspace.folder / "hosts", *workspace.flags(steps=10**6)]
@@ -144,7 +145,7 @@ def test_localhost_needs_no_ssh_and_ctrl_c_saves_and_stops(workspace):
     assert sorted(path.name for path in workspace.folder.glob("run/logs/*/*")) == ["rank-0.log", "rank-1.log"]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_mistake_is_not_restarted_and_no_log_lands_in_a_foreign_folder(workspace):
     (workspace.folder / "run").mkdir()
     (workspace.folder / "run/thesis.tex").write_text("mine")

@@ -22,7 +22,7 @@ from tests.support.mounts import Mounts, build_client
 from tests.support.processes import free_port, steps_logged
 from tests.support.workspace import NO_DROPOUT, engine_json, make_documents, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.cluster
 
 SETTINGS = {"schedule__name": "constant", "checkpoint__every": 2, "deepspeed": engine_json(1)}
 

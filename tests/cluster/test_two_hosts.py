@@ -12,7 +12,7 @@ from tests.support.hosts import TwoHosts, require
 from tests.support.processes import steps_logged, wait_until
 from tests.support.workspace import ROOT, engine_json
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.cluster
 
 SETTINGS = {
     "steps": 6,

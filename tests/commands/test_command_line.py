@@ -98,7 +98,7 @@ def test_tokenizer_prints_one_json_object(workspace, capsys):
     assert json.loads(capsys.readouterr().out) == {"folder": str(folder), "vocab_size": len(pieces)}
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_doctor_prints_one_json_object(workspace, capsys):
     assert main(["doctor", "--json", *workspace.flags(data__train="nowhere.txt")]) == 1
     printed = json.loads(capsys.readouterr().out)
@@ -123,7 +123,7 @@ def test_the_public_names():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_launcher_runs_the_books_recipe_without_noise_or_a_compiler(workspace, shared, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(workspace.folder / "compiled"))
     flags = [
@@ -142,7 +142,7 @@ def test_the_launcher_runs_the_books_recipe_without_noise_or_a_compiler(workspac
     assert workspace.weights()["bert.embeddings.word_embeddings.weight"].shape == (30522, 256)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_under_the_launcher_a_mistake_is_printed_once_with_status_2(workspace):
     done = deepspeed(workspace.folder, 2, "pretrain/main.py", *workspace.flags(data__max_length=9999))
     assert done.returncode == 2
@@ -150,7 +150,7 @@ def test_under_the_launcher_a_mistake_is_printed_once_with_status_2(workspace):
     assert "Traceback" not in done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_installed_from_a_wheel_it_trains_in_another_folder_with_shipped_files(workspace):
     source, site = workspace.folder / "source", workspace.folder / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))

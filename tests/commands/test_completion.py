@@ -31,7 +31,7 @@ def completed(folder, lines):
     return (folder / "typed").read_text().splitlines()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_commands_flags_values_and_files_complete(tmp_path, capsys):
     assert main(["completion"]) == 0
     (tmp_path / "completion.sh").write_text(capsys.readouterr().out)

@@ -5,7 +5,7 @@ import pytest
 from pretrain.demo import demonstrate
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_short_demo_beats_word_frequency_and_fills_masks(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     flags = ["--steps=200", "--batch.sequences=16", "--tokenizer.vocab_size=512", "--data.cache=cache"]

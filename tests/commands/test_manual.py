@@ -36,7 +36,7 @@ def write_the_readme_inputs(workspace):
         csv.writer(file).writerows([("text", "label"), *((text, n % 2) for n, text in enumerate(workspace.documents))])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_commands_of_the_readme_run(workspace, monkeypatch, capsys):
     write_the_readme_inputs(workspace)
     monkeypatch.chdir(workspace.folder)

@@ -31,7 +31,7 @@ def command_lines(workspace):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_the_commands_work_in_a_namespace_with_only_a_loopback(workspace):
     require("unshare", "ip")
     # Nothing tells the hub's client to stay offline, and it has no cache.

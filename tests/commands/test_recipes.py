@@ -66,7 +66,7 @@ def until_it_learns_real_text(name, workspace, shared):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in OBJECTIVES))
+        pytest.param(name, marks=[pytest.mark.integration] * (name in OBJECTIVES))
         for name in RECIPES
         if name not in FOLLOWERS.values()  # those run before their second phase
     ],

@@ -206,7 +206,7 @@ def train_each(jobs):
         pretrain.train(pretrain.load_experiment(flags=flags))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_two_ranks_on_every_stage_and_precision_give_one_curve(space, baseline):
     def job(name, stage, precision="fp32", **changes):
         scale = {"fp16": {"enabled": True, "initial_scale_power": 8}} if precision == "fp16" else {}

@@ -198,7 +198,7 @@ def test_no_object_is_built_from_a_file(model, convert, refusal, tmp_path, is_zi
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_help_imports_no_torch_and_converting_no_deepspeed(model, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "pretrain", "convert"]
     done = run([*command, tmp_path / "model", tmp_path / "out", "--json"], stderr=subprocess.PIPE)

@@ -10,7 +10,7 @@ import torch
 from tests.conversion.producers import OVERRIDES, assert_same_weights, load, small_bert
 from tests.support.processes import Job
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 @pytest.fixture(scope="module")

@@ -78,7 +78,7 @@ def test_gluonnlps_own_checkpoint_gives_its_logits(shared, convert, tmp_path, be
     assert ("No .vocab file" in str(report["notices"])) == (beside == ["vocab.txt"])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_bert_base_goes_to_uer_and_back(convert, tmp_path):
     name = "google-bert/bert-base-uncased"
     report = convert(name, tmp_path / "uer", "--to", "uer")

@@ -54,7 +54,7 @@ def test_a_mixed_run_reports_each_source_and_resumes(workspace, mixed, capsys):
         assert line["source_0_tokens"] + line["source_1_tokens"] == line["tokens"]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_two_ranks_mix_as_one_does(workspace, mixed):
     job = Job(workspace.folder, workspace.flags("two", **mixed), ranks=2)
     workspace.train(**mixed)

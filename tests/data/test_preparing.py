@@ -105,7 +105,7 @@ def test_a_piece_whose_process_died_is_tokenized_by_another(workspace, encoded, 
     assert pretrain.prepare(workspace.experiment()).fingerprint == expected
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_under_a_launcher_ranks_divide_the_files_and_one_prints(workspace):
     for number in range(5):
         write_jsonl(write_file(workspace.folder / f"c/{number}.jsonl", ""), make_documents(seed=number))
@@ -300,7 +300,7 @@ def test_a_cache_or_a_store_inside_the_corpus_never_replaces_its_text(workspace)
         pretrain.prepare(experiment)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_ranks_finish_a_large_file_after_a_kill_and_keep_its_pieces(workspace):
     texts = [f"{PIECES[5 + number % 83]} {PIECES[5 + number % 89]} ban" for number in range(800_000)]
     flags = [

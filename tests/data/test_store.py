@@ -37,7 +37,7 @@ def test_the_store_holds_what_the_stock_tokenizer_gives(workspace, monkeypatch, 
             assert corpus.sentence_breaks(begin, end) == stops[:-1].tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
 def test_a_real_book_is_stored_as_a_hub_tokenizer_encodes_it(workspace, shared, name):
     book = shared / "data/en_books/adam-smith_the-wealth-of-nations.jsonl"
@@ -72,7 +72,7 @@ def test_the_fingerprint_is_of_tokens_and_boundaries_only(workspace):
     assert len({same, fingerprint(["ban", "bat den", "kit"]), fingerprint(["den", "ban bat", "kit"])}) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_runs_that_start_together_share_one_cache(workspace):
     flags = workspace.flags(tokenizer__name=None, tokenizer__vocab_size=90)
     jobs = [Job(workspace.folder, ["prepare", "--json", *flags]) for _ in range(4)]

@@ -102,7 +102,7 @@ def test_a_run_with_a_trained_tokenizer_resumes_and_exports_it(workspace, kind):
     assert documents_of(data_of(workspace.experiment(**settings)).whole) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["FacebookAI/xlm-roberta-base", "FacebookAI/roberta-base"])
 def test_special_tokens_in_text_stay_text_for_hub_tokenizers(name):
     tokenizer = load_tokenizer(name)

@@ -76,7 +76,7 @@ def assert_fails(job, status, *words):
     assert "Traceback" not in job.output
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 class TestWithRealRanks:
     def test_other_code_settings_or_data_are_named_with_their_host(self, workspace):
         other = write_jsonl(workspace.folder / "other.jsonl", workspace.documents[::-1])

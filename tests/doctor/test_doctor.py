@@ -12,7 +12,7 @@ from tests.support.hosts import SYSTEM_PATH, require
 from tests.support.processes import run
 from tests.support.workspace import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.cluster
 
 # Python imports this as it starts. It also shortens the list of checks.
 FAULTS = """

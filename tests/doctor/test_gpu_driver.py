@@ -80,7 +80,7 @@ def test_a_part_that_hangs_or_crashes_keeps_its_results_and_leaves_no_process(tm
     wait_until(lambda: is_gone(hang["child"]))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_benchmark_needs_no_hub_and_no_corpus(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
     monkeypatch.setenv("PRETRAIN_SHARED", str(tmp_path / "empty"))

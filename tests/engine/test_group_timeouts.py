@@ -7,7 +7,7 @@ from tests.support.processes import Job
 from tests.support.workspace import engine_json
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_every_group_of_deepspeed_waits_as_long_as_ours(workspace):
     deepspeed = engine_json(3)
     deepspeed["zero_optimization"]["zero_hpz_partition_size"] = 2

@@ -51,7 +51,7 @@ def update_from(workspace, deepspeed, copies):
         return torch.cat([(after - before[name]).flatten() for name, after in engine.state.gather_weights().items()])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (1, True), (2, False), (2, True), (3, False)])
 def test_in_bf16_512_micro_batches_give_the_gradient_of_one(workspace, stage, offload):
     deepspeed = engine_json(stage, "bf16", offload, gradient_clipping=0)

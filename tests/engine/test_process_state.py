@@ -109,7 +109,7 @@ def train_twice_and_compare(jobs):
     assert set(during) <= {(max(1, os.cpu_count() // 2), "lo")}
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_launched_ranks_stay_joined_and_each_run_sets_them_up_again(workspace):
     hierarchical = engine_json(3)
     hierarchical["zero_optimization"]["zero_hpz_partition_size"] = 2

@@ -6,7 +6,7 @@ from tests.support.processes import train_on_two_ranks
 from tests.support.reference import train_plainly
 from tests.support.workspace import engine_json
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 STAGES = range(4)
 # The fraction of the weights' movement by which a run may miss the fp32 reference.

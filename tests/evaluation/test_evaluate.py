@@ -118,7 +118,7 @@ def test_a_runs_own_settings_import_no_code(tmp_path):
         dispatch(["evaluate", str(tmp_path)])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_two_ranks_give_the_metrics_of_one(workspace, trained, capsys):
     tagged, probe = workspace.folder / "tagged.jsonl", workspace.folder / "probe.jsonl"
     write_labelled(tagged, "tagging")

@@ -47,7 +47,7 @@ def test_a_trained_model_takes_new_words(workspace, capsys, tied):
         torch.testing.assert_close(after.get_parameter(name)[-1], before.get_parameter(name)[pieces].mean(0))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "answerdotai/ModernBERT-base"]
 )

@@ -13,7 +13,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("model", ["bert-tiny", "modernbert-tiny"])
 def test_a_compiled_run_has_the_same_results_and_takes_new_lengths_without_compiling_again(workspace, model):
     graphs = []

@@ -99,7 +99,7 @@ def two_ranks(module_workspace):
     return module_workspace
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("objective", "stage"), ON_TWO_RANKS)
 def test_two_ranks_equal_a_plain_loop(two_ranks, objective, stage):
     assert_equals_plain_loop(two_ranks, f"{objective}-{stage}", objective)

@@ -71,7 +71,7 @@ def test_words_are_masked_whole_and_at_the_mask_rate():
         assert len(positions) == round(0.15 * len(ids))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name", ["google-bert/bert-base-cased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
 )

@@ -140,7 +140,7 @@ def two_ranks(module_workspace):
     return module_workspace
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", VARIANTS)
 def test_two_ranks_with_accumulation_equal_one(two_ranks, name):
     two_ranks.train(f"{name}-alone", **short_run(two_ranks, name))

@@ -164,7 +164,7 @@ def test_translation_into_a_separate_vocabulary(workspace):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("objective", "name"), [("lm", "distilbert/distilgpt2"), ("t5", "google-t5/t5-small")])
 def test_generative_hub_models_continue_from_a_low_loss(workspace, objective, name):
     write_jsonl(

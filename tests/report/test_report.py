@@ -169,7 +169,7 @@ def test_mistakes_are_named_and_no_other_file_is_replaced(tmp_path, capsys):
     assert [main(["report", run, "--output", str(tmp_path / "page.html")]) for _ in range(2)] == [0, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_report_imports_no_torch(tmp_path):
     arguments = ["report", write_run(tmp_path / "run", [line(1)]), "--output", str(tmp_path / "page.html")]
     code = f"import sys; from pretrain.main import main; sys.exit(main({arguments}) or 'torch' in sys.modules)"

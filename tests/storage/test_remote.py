@@ -66,7 +66,7 @@ def s3(tmp_path_factory):
             server.wait()
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_a_run_on_s3_is_killed_loses_its_disks_and_resumes(workspace, s3):
     files, variables = s3
     first = workspace.train("first", model__overrides=SHAPE).output / "model"
@@ -111,7 +111,7 @@ def test_a_run_on_s3_is_killed_loses_its_disks_and_resumes(workspace, s3):
     assert "has finished, at step 24. Its model is in s3://bucket/run/model" in again.output
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     ("setting", "variable", "words"),
     [
@@ -191,7 +191,7 @@ def test_a_run_that_was_taken_over_writes_no_shard(workspace):
     assert not list(workspace.folder.glob("run/checkpoints/*/*"))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_ranks_that_reach_different_stores_are_refused(workspace):
     job = Job(workspace.folder, lambda rank: workspace.flags(output=f"file://{workspace.folder}/out{rank}"), 2)
     assert job.statuses() == [2, 2], job.output

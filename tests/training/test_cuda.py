@@ -7,7 +7,7 @@ import pytest
 from tests.support.processes import run
 from tests.support.workspace import NO_DROPOUT, SHAPE, engine_json
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+pytestmark = [pytest.mark.integration, pytest.mark.gpu]
 
 # Large first weights, so that a wrong mask or position moves the loss. The vocabulary is one that has to be padded.
 FIELDS = SHAPE | NO_DROPOUT | {"hidden_size": 64, "initializer_range": 0.2, "vocab_size": 99}

@@ -120,7 +120,7 @@ def test_training_continues_from_a_folder_with_its_own_tokenizer(workspace, caps
     assert "pretrained weights" in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name",
     [

@@ -55,7 +55,7 @@ def on_two_ranks(workspace, spare_mib, **settings):
     return job.statuses(), job.output
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("stage", [1, 3])
 def test_all_ranks_take_smaller_micro_batches_when_one_is_short_of_memory(workspace, stage):
     deepspeed = engine_json(stage)
@@ -71,7 +71,7 @@ def test_all_ranks_take_smaller_micro_batches_when_one_is_short_of_memory(worksp
         assert workspace.series(key=key) == pytest.approx(workspace.series("undisturbed", key), rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_all_ranks_refuse_a_fixed_size_that_one_has_no_room_for(workspace):
     statuses, output = on_two_ranks(workspace, 400, batch__sequences=256, batch__micro_tokens=4096, **HUNGRY)
     assert statuses == [2, 2] and "Traceback" not in output, output

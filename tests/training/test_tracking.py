@@ -113,7 +113,7 @@ def wandb_records(file):
             whole = b""
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_trackers_keep_one_run_across_a_resume(workspace, request):
     wandb, mlflow = pytest.importorskip("wandb"), pytest.importorskip("mlflow")
     request.addfinalizer(wandb.teardown)
