@@ -16,11 +16,10 @@ from pretrain.data.readers import (
     hdf5,
     json_document,
     json_lines,
-    ofrecord,
     parquet,
     plain_text,
     pregenerated,
-    tfrecord,
+    protobuf,
     uer,
     word_pieces,
 )
@@ -55,8 +54,10 @@ def _binary(name: str, suffixes: str, magic: bytes | Callable[[bytes], bool], **
 
 # The keys are the values of data.format. Formats are tested in this order, and the last candidate needs no test.
 READERS = {
-    "tfrecord": _binary("TFRecord", ".tfrecord .tfrecords", tfrecord.is_header, records=tfrecord.read),
-    "ofrecord": _binary("OFRecord", ".ofrecord", ofrecord.MAGIC, records=ofrecord.read),
+    "tfrecord": _binary(
+        "TFRecord", ".tfrecord .tfrecords", protobuf.is_tfrecord_header, records=protobuf.read_tfrecord
+    ),
+    "ofrecord": _binary("OFRecord", ".ofrecord", protobuf.OFRECORD_MAGIC, records=protobuf.read_ofrecord),
     "uer": _binary("UER", ".pt", rb"\x80[\x02-\x05]", records=uer.read),
     "gluon": _binary("GluonNLP", ".npz", rb"PK\x03\x04", records=gluon.read),
     "hdf5": _binary("HDF5", ".hdf5 .h5", rb"\x89HDF", records=hdf5.read),

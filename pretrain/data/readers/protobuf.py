@@ -1,17 +1,57 @@
-"""Parsing the protobuf records of TensorFlow and OneFlow, which are maps of named lists, without either library."""
+"""BERT examples in TensorFlow's TFRecord and OneFlow's OFRecord files, read without either library.
 
-from collections.abc import Callable, Mapping
+Both hold a length and then a protobuf map of named lists, for each example. TFRecord has a checksum after each.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
+import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from pretrain.data.readers.base import BadRecord, Reading
-from pretrain.data.readers.examples import MAX_EXAMPLE_BYTES
+from pretrain.data.readers.examples import MAX_EXAMPLE_BYTES, Conventions, Record
+
+OFRECORD_MAGIC = rb"(?s).{4}\0{4}\n"
+"""A small length, and then the protobuf tag of the first entry."""
 
 _Field = descriptor_pb2.FieldDescriptorProto
 
 
-def feature_parser(lists: Mapping[int, str], is_wrapped: bool) -> Callable[[bytes], dict[str, Any]]:
+def is_tfrecord_header(head: bytes) -> bool:
+    return head[8:12] == _checksum(head[:8])
+
+
+def read_tfrecord(reading: Reading, conventions: Conventions) -> Iterator[Record]:
+    parse = _feature_parser({1: "bytes", 2: "float", 3: "int64"}, is_wrapped=True)
+
+    def convert(checked: bytes) -> Record:
+        if checked[-4:] != _checksum(payload := checked[:-4]):
+            raise BadRecord("the record fails its checksum")
+        return conventions.padded_pair(parse(payload))
+
+    return reading.each("byte", _frames(reading, checksum_bytes=4), convert)
+
+
+def read_ofrecord(reading: Reading, conventions: Conventions) -> Iterator[Record]:
+    parse = _feature_parser({1: "bytes", 2: "float", 3: "double", 4: "int32", 5: "int64"}, is_wrapped=False)
+    return reading.each("byte", _frames(reading), lambda payload: conventions.padded_pair(parse(payload)))
+
+
+def _frames(reading: Reading, checksum_bytes: int = 0) -> Iterator[tuple[int, bytes]]:
+    for offset, file in reading.offsets():
+        header = _read_exactly(reading, file, 8 + checksum_bytes, offset)
+        if checksum_bytes and not is_tfrecord_header(header):
+            raise reading.error(f"byte {offset:,}", "the record's length fails its checksum")
+        yield offset, _read_exactly(reading, file, int.from_bytes(header[:8], "little") + checksum_bytes, offset)
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def _feature_parser(lists: Mapping[int, str], is_wrapped: bool) -> Callable[[bytes], dict[str, Any]]:
     """`lists` has the type of each field number of `Feature`. A wrapped record holds its map one level down."""
     file = descriptor_pb2.FileDescriptorProto(name="features.proto", syntax="proto3")
 
@@ -45,7 +85,7 @@ def feature_parser(lists: Mapping[int, str], is_wrapped: bool) -> Callable[[byte
     return parse
 
 
-def read_exactly(reading: Reading, file: IO[bytes], size: int, offset: int) -> bytes:
+def _read_exactly(reading: Reading, file: IO[bytes], size: int, offset: int) -> bytes:
     if size > MAX_EXAMPLE_BYTES:
         raise reading.error(f"byte {offset:,}", f"a record of {size:,} bytes, past the limit of {MAX_EXAMPLE_BYTES:,}")
     if len(content := file.read(size)) < size:
