@@ -26,18 +26,21 @@ class RefusedPickle(Exception):
 
 def load_plain(file: IO[bytes], max_bytes: int) -> Any:
     """The next pickle of a file. An array comes as a `PickledArray`."""
-    try:
-        return _Unpickler(_Bounded(file, max_bytes), encoding="latin1").load()
-    except _BROKEN as error:
-        raise RefusedPickle("a broken pickle") from error
+    return _load(file, max_bytes, _PLAIN_OPCODES, _find_plain_class)
 
 
 def load_inert(
     file: IO[bytes], max_bytes: int, stand_ins: Mapping[tuple[str, str], Any], resolve: Callable[[Any], Any]
 ) -> Any:
     """The next pickle of a file, with dicts and sets too. Any object that has no stand-in comes as an `Inert`."""
-    unpickler = _InertUnpickler(_Bounded(file, max_bytes), encoding="latin1")
-    unpickler.stand_ins, unpickler.resolve = stand_ins, resolve
+    return _load(file, max_bytes, _INERT_OPCODES, lambda *name: stand_ins.get(name, Inert), resolve)
+
+
+def _load(
+    file: IO[bytes], max_bytes: int, opcodes: "_Opcodes", find_class: Callable, resolve: Callable | None = None
+) -> Any:
+    unpickler: Any = pickle._Unpickler(_Bounded(file, max_bytes), encoding="latin1")
+    unpickler.dispatch, unpickler.find_class, unpickler.persistent_load = opcodes, find_class, resolve
     try:
         return unpickler.load()
     except _BROKEN as error:
@@ -112,26 +115,15 @@ def _handlers(names: str) -> dict[int, Callable]:
     return {code: pickle._Unpickler.dispatch[code] for code in (getattr(pickle, name)[0] for name in names.split())}
 
 
-class _Unpickler(pickle._Unpickler):
-    dispatch = _Opcodes(_handlers(_OPCODES))
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _STAND_INS:
-            raise RefusedPickle(f"a pickle that asks for {f'{module}.{name}'[:80]!r}, which could run code")
-        return _STAND_INS[module, name]
+_PLAIN_OPCODES = _Opcodes(_handlers(_OPCODES))
+# BUILD would set attributes, which nothing here needs.
+_INERT_OPCODES = _Opcodes(_handlers(f"{_OPCODES} {_OBJECT_OPCODES}") | {pickle.BUILD[0]: lambda self: self.stack.pop()})
 
 
-class _InertUnpickler(pickle._Unpickler):
-    # BUILD would set attributes, which nothing here needs.
-    dispatch = _Opcodes(_handlers(f"{_OPCODES} {_OBJECT_OPCODES}") | {pickle.BUILD[0]: lambda self: self.stack.pop()})
-    stand_ins: Mapping[tuple[str, str], Any]
-    resolve: Callable[[Any], Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        return self.stand_ins.get((module, name), Inert)
-
-    def persistent_load(self, reference: Any) -> Any:
-        return self.resolve(reference)
+def _find_plain_class(module: str, name: str) -> Any:
+    if (module, name) not in _STAND_INS:
+        raise RefusedPickle(f"a pickle that asks for {f'{module}.{name}'[:80]!r}, which could run code")
+    return _STAND_INS[module, name]
 
 
 class _Bounded:
