@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrain.errors import UserError, redact
 from pretrain.storage import remote
-from pretrain.storage.cache import Cache
+from pretrain.storage.cache import Cache, file_digest, file_version
 from pretrain.storage.text import printable
 
 
@@ -33,12 +33,14 @@ class LocalFile:
 
     def is_known(self, cache: Cache) -> bool:
         """Whether `identity` answers without reading the file."""
-        return os.access(self.path, os.R_OK) and cache.knows_content(self.path)
+        return os.access(self.path, os.R_OK) and cache.has("digests", file_version(self.path))
 
     def identity(self, cache: Cache) -> Any:
+        """Its SHA-256, read again only if the file was touched. Every edit changes the ctime."""
         if not os.access(self.path, os.R_OK):  # otherwise the error would blame the cache
             raise UserError(f"Cannot read {self}.", "Check the path and its permissions.")
-        return cache.content_digest(self.path)
+        entry = cache.get("digests", file_version(self.path), lambda draft: draft.write_text(file_digest(self.path)))
+        return entry.read_text()
 
     def local(self, cache: Cache) -> Path:
         return self.path

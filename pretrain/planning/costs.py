@@ -18,7 +18,7 @@ from pretrain.build.model import choose_transform, create_model
 from pretrain.build.settings import resolve
 from pretrain.build.starting_point import StartingPoint, find_start
 from pretrain.checkpoints.finding import is_checkpoint_or_run
-from pretrain.config.experiment import Experiment, ModelConfig, OptimizerConfig, StartConfig
+from pretrain.config.experiment import Experiment, ModelConfig, StartConfig
 from pretrain.distributed import ALONE
 from pretrain.engine.model_transform import ModelTransform
 from pretrain.engine.optimizers import state_values
@@ -35,7 +35,7 @@ from pretrain.planning.machine import Machine
 
 @preserved_process()
 def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float) -> dict[str, Any]:
-    """The plan, as `--json` prints them."""
+    """The plan, as `--json` prints it."""
     experiment = check_experiment(experiment)
     machine = Machine.find(count, gpu, experiment.device)
     resolved = resolve(experiment, machine.ranks, machine.fastest)
@@ -51,22 +51,21 @@ def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float)
     batch, label_fraction = experiment.batch, data.inputs.objective.head.label_fraction
     step_tokens = batch.tokens or (batch.sequences or 1) * data.mean_length
     length = _length(experiment, data, step_tokens)
-    if length["steps"]:
-        transform.plan(length["steps"])
-    layouts = Layouts(
-        experiment, machine, model, build, data.inputs.objective, data.mean_length, step_tokens, length["steps"]
-    )
+    steps, tokens = length["steps"], length["tokens"]
+    if steps:
+        transform.plan(steps)
+    layouts = Layouts(experiment, machine, model, build, data.inputs.objective, data.mean_length, step_tokens, steps)
     layout, advice = layouts.of(settings, batch.micro_tokens), layouts.recommended()
     per_token = flops_per_token(model, data.mean_length, label_fraction)
     peak, ranks = machine.peak_flops(settings.dtype), machine.ranks.size
     flops_per_second = ranks * peak * mfu / (4 / 3 if settings.activation_checkpointing else 1)
     sending = layout.communication_bytes / machine.link_bytes_per_second
-    steps, tokens = length["steps"], length["tokens"]
+    parameters = sum(parameter.numel() for parameter in model.parameters())
     notes += data.notes + _assumptions(experiment, machine, settings, peak, mfu)
     notes += _left_behind(settings, advice[1].settings) if advice else []
     return {
         "model": redact(experiment.model.name or start.model_name),
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "parameters": parameters,
         "data": data.basis,
         **length,
         "tokens_per_step": round(step_tokens),
@@ -78,7 +77,7 @@ def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float)
         "precision": DTYPE_NAMES[settings.dtype],
         **_described(layout),
         "stages": list(map(_described, layouts.by_stage(layout))),
-        "checkpoint_bytes": _checkpoint_bytes(model, experiment.optimizer),
+        "checkpoint_bytes": 4 * (parameters + state_values(model, experiment.optimizer)),  # weights and moments, fp32
         "seconds_per_step": step_tokens * per_token / flops_per_second + sending,
         "seconds": tokens and tokens * per_token / flops_per_second + steps * sending,
         "recommended": advice and _recommendation(experiment, *advice),
@@ -150,11 +149,6 @@ def _left_behind(own: EngineSettings, shipped: EngineSettings) -> list[str]:
     lost += [f"gradient_clipping of {own.clipping:g}"] * (own.clipping != shipped.clipping)
     lost += [f"precision of {DTYPE_NAMES[own.dtype]}"] * (own.dtype != shipped.dtype)
     return [f"The recommended JSON lacks this one's {', '.join(lost)}. To train the same, copy that."] * bool(lost)
-
-
-def _checkpoint_bytes(model: transformers.PreTrainedModel, optimizer: OptimizerConfig) -> int:
-    """The weights and the optimizer's moments, in fp32."""
-    return 4 * (sum(parameter.numel() for parameter in model.parameters()) + state_values(model, optimizer))
 
 
 def _assumptions(

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pretrain.data.files import DataFile, LocalFile, UrlFile
+from pretrain.data.files import DataFile, LocalFile
 from pretrain.data.readers import READERS, format_of, read_passages, suffix_of
 from pretrain.data.readers.base import WORD_BREAK, Reading, ReadOptions
 from pretrain.data.store.source import is_store
@@ -56,7 +56,6 @@ def _local(file: DataFile, start_bytes: int, folder: Path) -> Path:
     """Of a large remote file, only the start."""
     if isinstance(file, LocalFile):
         return file.path
-    assert isinstance(file, UrlFile)
     filesystem, path = remote.connect(file.file.url)
     most = _WHOLE_BYTES if file.size <= _WHOLE_BYTES else start_bytes
 

@@ -42,16 +42,16 @@ def prepare(experiment: Experiment) -> Prepared:
             tokenizers = inputs.tokenizer, inputs.vocabulary, inputs.files.cache, inputs.target_tokenizer
             folders = [source.store or write_store(source.epochs, *tokenizers) for source in data.sources]
     stores = [str(folder.absolute()) for folder in folders]
-    notes = [shard.stats for source in data.sources for shard in source.shards]
-    predictions = [one.predictions for one in notes if one.predictions is not None]
+    stats = [shard.stats for source in data.sources for shard in source.shards]
+    predictions = [one.predictions for one in stats if one.predictions is not None]
     return Prepared(
         records=data.whole.num_documents,
         tokens=data.whole.num_tokens,
         predictions=sum(predictions) if predictions else None,
         fingerprint=data.whole.fingerprint,
-        dropped=sum(one.dropped for one in notes),
-        skipped=sum(one.skipped for one in notes),
-        unknown_share=sum(one.unknown for one in notes) / data.whole.num_tokens,
+        dropped=sum(one.dropped for one in stats),
+        skipped=sum(one.skipped for one in stats),
+        unknown_share=sum(one.unknown for one in stats) / data.whole.num_tokens,
         stores=stores,
         description=describe(data, inputs.tokenizer, stores),
     )

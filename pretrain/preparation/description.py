@@ -7,7 +7,6 @@ import transformers
 
 from pretrain.build.data import Data
 from pretrain.data.store.shard import TARGET
-from pretrain.data.store.source import Source
 from pretrain.data.stream.mixing import Mixture
 from pretrain.models.batch import Example
 from pretrain.storage.text import printable
@@ -29,34 +28,30 @@ def source_rows(data: Data) -> dict[str, str]:
 
 
 def describe(data: Data, tokenizer: transformers.PreTrainedTokenizerBase, stores: list[str]) -> str:
-    whole, notes = data.whole, [shard.stats for source in data.sources for shard in source.shards]
+    whole, shards = data.whole, [shard for source in data.sources for shard in source.shards]
+    stats = [shard.stats for shard in shards]
+    records = "examples" if all(source.corpus.is_preprocessed for source in data.sources) else "documents"
     counts = {
-        "examples"
-        if all(source.corpus.is_preprocessed for source in data.sources)
-        else "documents": whole.num_documents,
+        records: whole.num_documents,
         "tokens": whole.num_tokens,
-        "stored predictions": sum(one.predictions or 0 for one in notes),
-        "target tokens": sum(map(_target_tokens, data.sources)),
-        "empty records dropped": sum(one.dropped for one in notes),
-        "bad records skipped": sum(one.skipped for one in notes),
+        "stored predictions": sum(one.predictions or 0 for one in stats),
+        "target tokens": sum(shard.layout[TARGET]["count"] for shard in shards if TARGET in shard.layout),
+        "empty records dropped": sum(one.dropped for one in stats),
+        "bad records skipped": sum(one.skipped for one in stats),
     }
     rows = {
         "Data": ", ".join(f"{count:,} {name}" for name, count in counts.items() if count),
         **source_rows(data),
-        "Unknown": f"{sum(one.unknown for one in notes) / whole.num_tokens:.2%} of the tokens",
+        "Unknown": f"{sum(one.unknown for one in stats) / whole.num_tokens:.2%} of the tokens",
         "Sequences": f"{data.order.position_after(1):,} per epoch, {data.validation.num_tokens:,} validation tokens",
         "Fingerprint": whole.fingerprint,
         "Store": ", ".join(stores),
     }
     lines = [f"{name:<12} {text}" for name, text in rows.items()]
-    lines += ["", "Records by their length in tokens", *_histogram(np.sum([one.lengths for one in notes], axis=0))]
+    lines += ["", "Records by their length in tokens", *_histogram(np.sum([one.lengths for one in stats], axis=0))]
     lines += ["", "The first examples, with {what the model sees -> what it predicts}"]
     lines += [_shown(data.train_examples.build(*data.order.at(position)), tokenizer) for position in range(_EXAMPLES)]
     return "\n".join(lines)
-
-
-def _target_tokens(source: Source) -> int:
-    return sum(shard.layout[TARGET]["count"] for shard in source.shards if TARGET in shard.layout)
 
 
 def _histogram(counts: np.ndarray) -> Iterator[str]:

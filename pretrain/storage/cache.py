@@ -51,13 +51,6 @@ class Cache:
         with _locked(self.path(kind, key), wait=True):
             shutil.rmtree(self.folder / parts_kind, ignore_errors=True)
 
-    def content_digest(self, path: Path) -> str:
-        """A file's SHA-256, read again only if the file was touched. Every edit changes the ctime."""
-        return self.get("digests", file_version(path), lambda draft: draft.write_text(file_digest(path))).read_text()
-
-    def knows_content(self, path: Path) -> bool:
-        return self.has("digests", file_version(path))
-
     def _make(self, path: Path, make: Callable[[Path], object], wait: bool) -> Path:
         if exists(path):
             return path

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from pretrain.data.readers import base
 from pretrain.data.readers.base import WORD_BREAK, BadRecord, Passage, Reading, ReadOptions, passages_of
@@ -59,13 +59,9 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names[:10])) or "none"
 
 
-class Columns(NamedTuple):
-    text: str
-    target: str | None = None
-    label: str | None = None
+def choose_columns(record: Mapping[str, Any], options: ReadOptions) -> tuple[str, str | None, str | None]:
+    """The names of the text, the second text and the label."""
 
-
-def choose_columns(record: Mapping[str, Any], options: ReadOptions) -> Columns:
     def other(wanted: str | int | None, likely: Sequence[str], key: str, is_needed: bool) -> str | None:
         found = next((name for guess in likely for name in record if plain(name) == guess), None)
         if wanted is None and (found or not is_needed):
@@ -75,21 +71,21 @@ def choose_columns(record: Mapping[str, Any], options: ReadOptions) -> Columns:
     need = options.needs_column
     if options.label_kind == "tags":
         tags = other(options.label_column, TAG_NAMES, "data.label_column", True)
-        return Columns(str(other(options.text_column, WORDS_NAMES, "data.text_column", True)), None, tags)
+        return str(other(options.text_column, WORDS_NAMES, "data.text_column", True)), None, tags
     label = other(options.label_column, LABEL_NAMES, "data.label_column", True) if need == "label" else None
     if label and options.text_column is None and options.target_column is None:
         spellings = {plain(name): name for name in record}
         for one, two in PAIR_NAMES:
             if one in spellings and two in spellings:
-                return Columns(spellings[one], spellings[two], label)
+                return spellings[one], spellings[two], label
         _refuse_half_a_pair(spellings)
     seconds = {"target": TARGET_NAMES, "label": SECOND_NAMES}.get(need or "", ())
     target = other(options.target_column, seconds, "data.target_column", need == "target")
     if options.words_column:
-        return Columns(_choose_column(record, options.words_column, "data.words_column"), target, label)
+        return _choose_column(record, options.words_column, "data.words_column"), target, label
     rest = record if options.text_column else {name: record[name] for name in record if name not in (label, target)}
     first = next((name for guess in FIRST_NAMES for name in rest if plain(name) == guess), None) if target else None
-    return Columns(_choose_column(rest, options.text_column or first), target, label)
+    return _choose_column(rest, options.text_column or first), target, label
 
 
 def _refuse_half_a_pair(spellings: Mapping[str, str]) -> None:
