@@ -53,9 +53,7 @@ def _binary(name: str, suffixes: str, magic: bytes | Callable[[bytes], bool], **
 
 # The keys are the values of data.format. Formats are tested in this order, and the last candidate needs no test.
 READERS = {
-    "tfrecord": _binary(
-        "TFRecord", ".tfrecord .tfrecords", protobuf.is_tfrecord_header, records=protobuf.read_tfrecord
-    ),
+    "tfrecord": _binary("TFRecord", ".tfrecord .tfrecords", protobuf.is_tfrecord, records=protobuf.read_tfrecord),
     "ofrecord": _binary("OFRecord", ".ofrecord", protobuf.OFRECORD_MAGIC, records=protobuf.read_ofrecord),
     "uer": _binary("UER", ".pt", rb"\x80[\x02-\x05]", records=uer.read),
     "gluon": _binary("GluonNLP", ".npz", rb"PK\x03\x04", records=gluon.read),

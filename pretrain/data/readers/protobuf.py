@@ -18,7 +18,7 @@ OFRECORD_MAGIC = rb"(?s).{4}\0{4}\n"
 _Field = descriptor_pb2.FieldDescriptorProto
 
 
-def is_tfrecord_header(head: bytes) -> bool:
+def is_tfrecord(head: bytes) -> bool:
     return head[8:12] == _checksum(head[:8])
 
 
@@ -41,7 +41,7 @@ def read_ofrecord(reading: Reading, conventions: Conventions) -> Iterator[Record
 def _frames(reading: Reading, checksum_bytes: int = 0) -> Iterator[tuple[int, bytes]]:
     for offset, file in reading.offsets():
         header = _read_exactly(reading, file, 8 + checksum_bytes, offset)
-        if checksum_bytes and not is_tfrecord_header(header):
+        if checksum_bytes and not is_tfrecord(header):
             raise reading.error(f"byte {offset:,}", "the record's length fails its checksum")
         yield offset, _read_exactly(reading, file, int.from_bytes(header[:8], "little") + checksum_bytes, offset)
 
