@@ -9,8 +9,7 @@ import transformers
 
 from pretrain.config.experiment import OptimizerConfig
 from pretrain.engine.deepspeed_json import DeepSpeedJson
-from pretrain.engine.optimizers.base import Group
-from pretrain.engine.optimizers.bertadam import BertAdam
+from pretrain.engine.optimizers.base import Group, MomentOptimizer
 from pretrain.engine.optimizers.lamb import Lamb
 from pretrain.engine.optimizers.muon import Muon
 from pretrain.engine.optimizers.stable_adamw import StableAdamW
@@ -59,7 +58,7 @@ def _sgd(groups: list[Group], config: OptimizerConfig, _: DeepSpeedJson) -> torc
 OPTIMIZERS = {
     "adamw": _adam_like(torch.optim.AdamW, fused=True),
     "adam": replace(_adam_like(torch.optim.Adam, fused=True), has_decoupled_decay=False),
-    "bertadam": _adam_like(BertAdam),
+    "bertadam": _adam_like(MomentOptimizer, bias_correction=False),  # as in the original BERT
     "stable_adamw": _adam_like(StableAdamW),
     "lamb": OptimizerSpec(_lamb, has_decoupled_decay=False),
     "muon": OptimizerSpec(_muon, needs_whole_tensors=True),

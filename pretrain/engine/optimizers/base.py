@@ -1,6 +1,5 @@
-"""Adam's moments, for optimizers that also need sums over each whole parameter."""
+"""An unfused AdamW, the base of the optimizers that need its moments, or sums over each whole parameter."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,11 +10,12 @@ from pretrain.engine.partitions import FlatPartition, ParameterSpan
 Group = dict[str, Any]
 
 
-class MomentOptimizer(torch.optim.Optimizer, ABC):
+class MomentOptimizer(torch.optim.Optimizer):
     """ZeRO gives an optimizer flat partitions. After `locate`, this one can still sum over each parameter."""
 
-    def __init__(self, groups: Iterable[Group], **defaults: Any) -> None:
+    def __init__(self, groups: Iterable[Group], bias_correction: bool = True, **defaults: Any) -> None:
         super().__init__(groups, defaults)
+        self._bias_correction = bias_correction
         self._spans: dict[torch.Tensor, list[ParameterSpan]] = {}
         self._all_reduce: Callable[[torch.Tensor], torch.Tensor] = lambda sums: sums
 
@@ -30,13 +30,13 @@ class MomentOptimizer(torch.optim.Optimizer, ABC):
                 if weights.grad is not None:
                     self.update(weights, weights.grad, group)
 
-    @abstractmethod
-    def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None: ...
+    def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None:
+        mean, variance = self.moments(weights, gradient, group)
+        weights.mul_(1 - group["lr"] * group["weight_decay"])
+        weights.addcdiv_(mean, variance.sqrt_().add_(group["eps"]), value=-group["lr"])
 
-    def moments(
-        self, weights: torch.Tensor, gradient: torch.Tensor, group: Group, corrected: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Update both moments, and return copies, with bias correction if `corrected`."""
+    def moments(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> tuple[torch.Tensor, torch.Tensor]:
+        """Update both moments, and return copies, with bias correction unless it is off."""
         state, (beta1, beta2) = self.state[weights], group["betas"]
         if not state:
             state |= {"step": torch.tensor(0.0), "exp_avg": torch.zeros_like(weights)}
@@ -44,13 +44,8 @@ class MomentOptimizer(torch.optim.Optimizer, ABC):
         state["step"] += 1
         state["exp_avg"].lerp_(gradient, 1 - beta1)
         state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        first, second = (1 - beta ** state["step"].item() if corrected else 1.0 for beta in (beta1, beta2))
+        first, second = (1 - beta ** state["step"].item() if self._bias_correction else 1.0 for beta in (beta1, beta2))
         return state["exp_avg"] / first, state["exp_avg_sq"] / second
-
-    def adamw_update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group, corrected: bool) -> None:
-        mean, variance = self.moments(weights, gradient, group, corrected)
-        weights.mul_(1 - group["lr"] * group["weight_decay"])
-        weights.addcdiv_(mean, variance.sqrt_().add_(group["eps"]), value=-group["lr"])
 
     def spans(self, weights: torch.Tensor) -> list[ParameterSpan]:
         return self._spans.get(weights) or [ParameterSpan("", tuple(weights.shape), 0, 0, weights.numel())]

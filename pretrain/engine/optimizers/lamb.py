@@ -9,7 +9,7 @@ class Lamb(MomentOptimizer):
     """With `trust_limits` it is DeepSpeed's variant, which clamps the ratio and applies it to biases and norms too."""
 
     def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None:
-        mean, variance = self.moments(weights, gradient, group, corrected=group["bias_correction"])
+        mean, variance = self.moments(weights, gradient, group)
         update = mean.div_(variance.sqrt_().add_(group["eps"])).add_(weights, alpha=group["weight_decay"])
         if group["role"] != "vectors" or group["trust_limits"]:
             weight_norms, update_norms = self.squared_norms(weights, weights, update).sqrt()

@@ -18,7 +18,7 @@ class Muon(MomentOptimizer):
 
     def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None:
         if group["role"] != "hidden":
-            return self.adamw_update(weights, gradient, group, corrected=True)
+            return super().update(weights, gradient, group)
         weights.mul_(1 - group["lr"] * group["weight_decay"])
         state = self.state[weights]
         if not state:

@@ -7,7 +7,7 @@ from pretrain.engine.optimizers.base import Group, MomentOptimizer
 
 class StableAdamW(MomentOptimizer):
     def update(self, weights: torch.Tensor, gradient: torch.Tensor, group: Group) -> None:
-        mean, variance = self.moments(weights, gradient, group, corrected=True)
+        mean, variance = self.moments(weights, gradient, group)
         deviation = variance.sqrt_()
         (ratios,) = self.squared_norms(weights, gradient / deviation.clamp(min=group["eps"]))
         counts = torch.tensor([span.full_size for span in self.spans(weights)], dtype=ratios.dtype)
