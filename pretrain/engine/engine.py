@@ -15,9 +15,8 @@ from pretrain.engine.memory.release import release_tensors
 from pretrain.engine.optimizers import LR_FACTOR, make_optimizer
 from pretrain.engine.optimizers.base import MomentOptimizer
 from pretrain.engine.optimizers.muon import Muon
-from pretrain.engine.partitions import find_partitions
 from pretrain.engine.settings import EngineSettings
-from pretrain.engine.state import InMemory, ShardedState
+from pretrain.engine.state import InMemory, ShardedState, find_partitions
 from pretrain.engine.step_timer import StepTimer
 from pretrain.models.attention.kernels import without_cudnn_attention
 from pretrain.models.batch import PackedBatch

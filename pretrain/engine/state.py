@@ -8,8 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from pretrain.distributed import Ranks
-from pretrain.engine.deepspeed_internals import refresh_model, torch_optimizer
-from pretrain.engine.partitions import FlatPartition
+from pretrain.engine.deepspeed_internals import locate, master_partitions, refresh_model, torch_optimizer
 from pretrain.errors import UserError
 
 WEIGHT = "weight"
@@ -40,6 +39,46 @@ class InMemory:
 
     def read(self, key: str, start: int, count: int) -> torch.Tensor:
         return self._tensors[key].flatten()[start : start + count]
+
+
+@dataclass(frozen=True)
+class ParameterSpan:
+    """`count` values of a flattened parameter, from `start`, stored at `offset` in a partition. It may be empty."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    offset: int
+    count: int
+
+    @property
+    def full_size(self) -> int:
+        return math.prod(self.shape)
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.view(-1).narrow(0, self.offset, self.count)
+
+
+@dataclass(frozen=True)
+class FlatPartition:
+    """A tensor that the optimizer updates: a parameter on stage 0, else this rank's flat shard of a parameter group."""
+
+    tensor: torch.Tensor
+    spans: list[ParameterSpan]
+
+
+def find_partitions(
+    optimizer: Any, stage: int, named_shapes: Mapping[torch.Tensor, tuple[str, tuple[int, ...]]], ranks: Ranks
+) -> list[FlatPartition]:
+    """`named_shapes` has each parameter's name and shape, recorded before ZeRO-3 empties it."""
+    if stage == 0:
+        return [FlatPartition(p, [ParameterSpan(*named_shapes[p], 0, 0, p.numel())]) for p in named_shapes]
+
+    def span(parameter: torch.Tensor) -> ParameterSpan:
+        name, shape = named_shapes[parameter]
+        return ParameterSpan(name, shape, *locate(optimizer, stage, parameter, math.prod(shape), ranks.rank))
+
+    return [FlatPartition(flat, list(map(span, group))) for flat, group in master_partitions(optimizer, stage)]
 
 
 class ShardedState:

@@ -11,8 +11,8 @@ from pretrain import UserError, distributed
 from pretrain.engine.deepspeed_import import load_deepspeed
 from pretrain.engine.hardware import fastest_dtype
 from pretrain.engine.loss_scale import LossScale
-from pretrain.engine.partitions import find_partitions
 from pretrain.engine.settings import resolve_settings
+from pretrain.engine.state import find_partitions
 from pretrain.storage.shipped import shipped
 from tests.support.workspace import engine_json
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pretrain.engine.partitions import FlatPartition, ParameterSpan
+from pretrain.engine.state import FlatPartition, ParameterSpan
 
 Group = dict[str, Any]
 
