@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,8 +10,7 @@ import torch
 from pretrain.config.experiment import OptimizerConfig
 from pretrain.distributed import Ranks
 from pretrain.engine.deepspeed_import import load_deepspeed
-from pretrain.engine.deepspeed_internals import has_overflowed, remove_redundant_work, set_loss_scale
-from pretrain.engine.memory.release import release_tensors
+from pretrain.engine.deepspeed_internals import has_overflowed, remove_redundant_work, set_loss_scale, torch_optimizer
 from pretrain.engine.optimizers import LR_FACTOR, make_optimizer
 from pretrain.engine.optimizers.base import MomentOptimizer
 from pretrain.engine.optimizers.muon import Muon
@@ -43,8 +42,8 @@ class Scores:
     def metrics(self, prefix: str = "") -> dict[str, float]:
         """`loss` and the first term's `accuracy`. With several terms, also the loss and the accuracy of each."""
         metrics = {"loss": self.loss, "accuracy": self.correct[0] / max(self.counts[0], 1)}
-        for term, total, correct, count in zip(self.terms, self.loss_sums, self.correct, self.counts, strict=True):
-            if len(self.terms) > 1:
+        if len(self.terms) > 1:
+            for term, total, correct, count in zip(self.terms, self.loss_sums, self.correct, self.counts, strict=True):
                 metrics |= {f"{term}_loss": total / max(count, 1), f"{term}_accuracy": correct / max(count, 1)}
         return {prefix + name: v for name, v in metrics.items() if name.endswith("loss") or not math.isnan(v)}
 
@@ -58,7 +57,7 @@ class StepResult:
     skipped: bool
     is_scale_search: bool
     """Skipped only because a dynamic loss scale was too high, which is routine."""
-    seconds: Mapping[str, float] = field(default_factory=dict)
+    seconds: Mapping[str, float]
     """Spent on "forward", "backward" and "optimizer"."""
 
 
@@ -171,10 +170,20 @@ class Engine:
         return result
 
     def close(self) -> None:
-        """Frees the weights, the gradients and the optimizer's state. The model cannot be used afterwards."""
+        """Frees the weights, the gradients and the optimizer's state. The model cannot be used afterwards.
+
+        Dropping them is not enough: they lie in reference cycles, some through hooks that the collector cannot see, and
+        a traceback holds them too.
+        """
         self._engine.destroy()
-        release_tensors(self._engine)
-        vars(self.state).clear()
+        for parameter in self._engine.module.parameters():
+            parameter.grad = None
+            parameter.data = parameter.new_empty(0)
+            vars(parameter).clear()  # ZeRO hangs its slices here
+        for buffer in self._engine.module.buffers():
+            buffer.data = buffer.new_empty(0)
+        for holder in (self._engine.optimizer, torch_optimizer(self._engine), self.state):
+            vars(holder).clear()
 
     def _forward(self, batch: PackedBatch, *arguments: Any, instead: Callable | None = None) -> Any:
         self._ranks.heartbeat.position += 1

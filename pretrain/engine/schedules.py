@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from pretrain.config.durations import Duration, Progress
-from pretrain.config.experiment import Experiment
+from pretrain.config.experiment import Experiment, ScheduleConfig
 from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.engine.json_merge import DEEPSPEED_SCHEDULES
 from pretrain.errors import UserError, brief, look_up
@@ -24,13 +24,11 @@ class SchedulePoint:
     warmup: float
     decay: float
     peak: float
-    cycles: int
-    power: float
-    decay_from_start: bool
+    config: ScheduleConfig
 
     @property
     def after_warmup(self) -> float:
-        start = 0.0 if self.decay_from_start else self.warmup
+        start = 0.0 if self.config.decay_from_start else self.warmup
         return min(1.0, (self.now - start) / (self.total - start)) if self.total > start else 1.0
 
     @property
@@ -52,13 +50,15 @@ def _half_cosine(fraction: float) -> float:
 
 def _polynomial(at: SchedulePoint) -> float:
     last = min(1.0, _POLYNOMIAL_FINAL_LR / at.peak) if at.peak else 0.0
-    return last + (1 - last) * (1 - at.after_warmup) ** at.power
+    return last + (1 - last) * (1 - at.after_warmup) ** at.config.power
 
 
 SCHEDULES = {
     "linear": Curve(lambda at: 1 - at.after_warmup),
     "cosine": Curve(lambda at: _half_cosine(at.after_warmup)),
-    "cosine_with_restarts": Curve(lambda at: _half_cosine(at.cycles * at.after_warmup % 1) * (at.after_warmup < 1)),
+    "cosine_with_restarts": Curve(
+        lambda at: _half_cosine(at.config.cycles * at.after_warmup % 1) * (at.after_warmup < 1)
+    ),
     "polynomial": Curve(_polynomial),
     "constant": Curve(lambda at: 1.0, warmup_from=1.0),
     "constant_with_warmup": Curve(lambda at: 1.0),
@@ -100,9 +100,7 @@ class Schedule:
             warmup=self._warmup.amount_in(self._length, done),
             decay=self._decay.amount_in(self._length, done),
             peak=self._peak,
-            cycles=self._config.cycles,
-            power=self._config.power,
-            decay_from_start=self._config.decay_from_start,
+            config=self._config,
         )
         return self._peak * self._curve.factor(point)
 
@@ -119,11 +117,11 @@ def make_schedule(
     warmup = Duration.parse(experiment.schedule.warmup or 0, "schedule.warmup").within(Duration(steps, "steps"))
     if warmup.unit != "steps":
         raise UserError(f"schedule.warmup is in {warmup.unit}, but {name} counts steps.", "Give it in steps.")
-    params = {"warmup_num_steps": max(1, math.ceil(warmup.amount))}
-    params |= {} if name == "WarmupLR" else {"total_num_steps": steps}
-    params = (
-        json_file.get("scheduler.params", {}) | params | ({} if name == "WarmupCosineLR" else {"warmup_max_lr": peak})
-    )
+    params = json_file.get("scheduler.params", {}) | {"warmup_num_steps": max(1, math.ceil(warmup.amount))}
+    if name != "WarmupLR":
+        params["total_num_steps"] = steps
+    if name != "WarmupCosineLR":
+        params["warmup_max_lr"] = peak
     try:
         scheduler = getattr(lr_schedules, name)(torch.optim.SGD([torch.zeros(1)], lr=peak), **params)
     except (TypeError, ValueError) as error:

@@ -112,26 +112,18 @@ def activations_ceiling(model_with_loss: ModelWithLoss) -> Activations:
 def peak_of_passes(model_with_loss: ModelWithLoss, batch: PackedBatch, settings: EngineSettings, kind: str) -> int:
     """The most bytes that are alive at once, whether autograd keeps them, a `ctx` does, or they are only passing."""
     like_device = LikeDevice(kind, settings.dtype if settings.autocast else None, model_with_loss.model.is_packed)
-    live = _LiveBytes()
+    live, dtype = _LiveBytes(), settings.weight_dtype
     with (
-        substituted(
-            model_with_loss, lambda p: torch.empty(p.shape, dtype=settings.weight_dtype, device=META), _without_values
-        ),
+        substituted(model_with_loss, lambda p: torch.empty(p.shape, dtype=dtype, device=META), lambda b: b.to(META)),
         torch.random.fork_rng(devices=[]),
         torch.enable_grad(),
         like_device,
         live,
     ):
         torch.default_generator.manual_seed(0)  # some families skip layers at random
-        model_with_loss.objective = copy.copy(
-            model_with_loss.objective
-        )  # which may cache tensors on the device that it sees
+        model_with_loss.objective = copy.copy(model_with_loss.objective)  # which may cache tensors on this device
         model_with_loss(batch.to(META), False)[0].sum().backward()
     return live.peak
-
-
-def _without_values(buffer: torch.Tensor) -> torch.Tensor:
-    return buffer.to(META)
 
 
 def _layout(tensor: torch.Tensor) -> tuple:

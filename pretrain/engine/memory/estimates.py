@@ -98,9 +98,8 @@ def fitting_tokens(model_with_loss: ModelWithLoss, state: ModelState, mean_lengt
     memory = memory_per_rank(ranks.device, ranks.local_size)
     tokens = tokens_that_fit(activations_ceiling(model_with_loss), state, memory, length)
     if tokens < MOST_TOKENS[kind]:
-        tokens = tokens_that_fit(
-            measure_activations(model_with_loss, state.settings, kind, mean_length), state, memory, length
-        )
+        measured = measure_activations(model_with_loss, state.settings, kind, mean_length)
+        tokens = tokens_that_fit(measured, state, memory, length)
     return min(ranks.gather(tokens))
 
 

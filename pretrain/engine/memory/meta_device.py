@@ -55,7 +55,8 @@ class LikeDevice(TorchFunctionMode):
         **_: Any,
     ) -> torch.Tensor:
         """Keeps what the device's kernel keeps. Scales and causality change no size."""
-        key, value = (t if t.shape[1] == query.shape[1] else _for_each_head(t, query) for t in (key, value))
+        heads = query.shape[1]
+        key, value = (t if t.shape[1] == heads else t.repeat(1, heads // t.shape[1], 1, 1) for t in (key, value))
         if self._is_cpu and (dropout_p or (self._is_packed and query.dtype == torch.bfloat16)):
             dtype = query.dtype if self._is_packed else torch.float32  # `CpuAttention`, or PyTorch's fallback
             weights = (query.to(dtype) @ key.to(dtype).mT).softmax(-1)
@@ -100,7 +101,3 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
     return torch.native_dropout(input, p, True)[0] if training and p else input
-
-
-def _for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
-    return shared.repeat(1, query.shape[1] // shared.shape[1], 1, 1)
