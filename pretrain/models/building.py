@@ -135,11 +135,7 @@ def build_model(model_class: type, config: transformers.PreTrainedConfig, seed: 
 
 
 def load_model(
-    model_class: type,
-    config: transformers.PreTrainedConfig,
-    name: str,
-    seed: int,
-    stored: Mapping[str, Any] | None = None,
+    model_class: type, config: transformers.PreTrainedConfig, name: str, seed: int, stored: Mapping[str, Any]
 ) -> transformers.PreTrainedModel:
     """`stored` is the source's own config. The model may have more tokens and more positions than that."""
     torch.manual_seed(seed)  # for heads that the source lacks
@@ -190,17 +186,13 @@ def load_model(
     return resized
 
 
-def _as_stored(
-    config: transformers.PreTrainedConfig, stored: Mapping[str, Any] | None
-) -> transformers.PreTrainedConfig:
-    fitting = copy.deepcopy(config)
-    if stored:
-        original = type(config).from_dict(copy.deepcopy(dict(stored)))
-        fitting.vocab_size = min(original.vocab_size, config.vocab_size)
-        if getattr(original, _TIED, False):  # so that a head that is being untied starts from the embeddings
-            setattr(fitting, _TIED, True)
-        if getattr(original, _POSITIONS, math.inf) < getattr(config, _POSITIONS, 0):
-            setattr(fitting, _POSITIONS, getattr(original, _POSITIONS))
+def _as_stored(config: transformers.PreTrainedConfig, stored: Mapping[str, Any]) -> transformers.PreTrainedConfig:
+    fitting, original = copy.deepcopy(config), type(config).from_dict(copy.deepcopy(dict(stored)))
+    fitting.vocab_size = min(original.vocab_size, config.vocab_size)
+    if getattr(original, _TIED, False):  # so that a head that is being untied starts from the embeddings
+        setattr(fitting, _TIED, True)
+    if getattr(original, _POSITIONS, math.inf) < getattr(config, _POSITIONS, 0):
+        setattr(fitting, _POSITIONS, getattr(original, _POSITIONS))
     return fitting
 
 

@@ -10,7 +10,7 @@ def flops_per_token(
     model: transformers.PreTrainedModel, length: float, label_fraction: float, thins_last_layer: bool = True
 ) -> float:
     """The model may be on the meta device. `length` is the mean sequence length, weighted by tokens."""
-    config, thinned = model.config, set(thinned_modules(model, label_fraction) if thins_last_layer else ())
+    config, thinned = model.config, thinned_modules(model, label_fraction) if thins_last_layer else set()
     body = set(model.base_model.modules()) - {model.get_output_embeddings()}
     repeats = config.num_hidden_layers / getattr(config, "num_hidden_groups", config.num_hidden_layers)  # ALBERT
     multiplications = 0.0

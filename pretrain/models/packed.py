@@ -149,7 +149,7 @@ class PackedModel(torch.nn.Module):
         if is_packed:
             self.stock.config._attn_implementation = IMPLEMENTATION
             # A packed row has no padding, and GPT-2's search for some would wait for the device in every pass.
-            vars(self.stock.base_model)["warn_if_padding_and_no_attention_mask"] = _do_nothing
+            vars(self.stock.base_model)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
 
     @torch.no_grad()
     def _choose_packing(self, reference: StockReference, should_pack: bool) -> None:
@@ -185,10 +185,6 @@ class PackedModel(torch.nn.Module):
             snapshot.restore()
             self.optimizations = kept
         return fault
-
-
-def _do_nothing(*_: Any) -> None:
-    pass
 
 
 def _means(states: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -61,11 +61,8 @@ PRESETS: dict[str, Fields] = {
     "bert-small": _bert(4, 512),
     "bert-medium": _bert(8, 512),
     "bert-6l": _bert(6, 768),
-    **{
-        f"{name}-{size}": _roberta(*shape, family)
-        for name, family in (("roberta", "roberta"), ("xlm-roberta", "xlm-roberta"))
-        for size, shape in _SIZES.items()
-    },
+    **{f"roberta-{size}": _roberta(*shape, "roberta") for size, shape in _SIZES.items()},
+    **{f"xlm-roberta-{size}": _roberta(*shape, "xlm-roberta") for size, shape in _SIZES.items()},
     **{f"prenorm-bert-{size}": _bert(*shape, "megatron-bert") for size, shape in _SIZES.items()},
     **{f"albert-{size}": _bert(*shape, "albert", embedding_size=128) for size, shape in _SIZES.items()},
     **{f"electra-{size}": _bert(*shape, "electra", embedding_size=shape[1]) for size, shape in _SIZES.items()},

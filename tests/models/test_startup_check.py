@@ -59,7 +59,7 @@ def raising(*_):
         *((name, AUTOGRAD_FUNCTIONS[name], "forward", scaled) for name in AUTOGRAD_FUNCTIONS),
         *((name, AUTOGRAD_FUNCTIONS[name], "backward", scaled) for name in AUTOGRAD_FUNCTIONS),
         ("linear", linear._OneDnnLinear, "forward", lambda _: raising),
-        ("last_layer", last_layer.WantedRows, "scatter", scaled),
+        ("last_layer", last_layer._Hooks, "scatter", scaled),
     ],
 )
 def test_a_broken_module_is_turned_off_with_a_warning(monkeypatch, caplog, name, owner, method, fault):

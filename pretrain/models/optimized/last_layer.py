@@ -33,13 +33,6 @@ class WantedRows:
         owners = order.new_zeros(total).scatter_reduce(0, sources, order, "amax")
         return cls(sources, torch.where(owners[sources] == order, sources, total), total)
 
-    def gather(self, row: torch.Tensor) -> torch.Tensor:
-        return row[0].index_select(0, self.sources)[None]
-
-    def scatter(self, gathered: torch.Tensor) -> torch.Tensor:
-        row = gathered.new_zeros(self.total + 1, gathered.shape[-1]).index_copy_(0, self.destinations, gathered[0])
-        return row[None, :-1]
-
 
 class _Hooks:
     """The rows come as attention's argument, so that a layer recomputed by activation checkpointing gets them too."""
@@ -50,10 +43,13 @@ class _Hooks:
         self.rows = arguments.get("packed_rows")
 
     def gather(self, _module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        return tuple(map(self.rows.gather, inputs)) if self.rows else inputs
+        return tuple(row[0].index_select(0, self.rows.sources)[None] for row in inputs) if self.rows else inputs
 
     def scatter(self, _module: torch.nn.Module, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        return self.rows.scatter(output) if self.rows else output
+        if not self.rows:
+            return output
+        row = output.new_zeros(self.rows.total + 1, output.shape[-1]).index_copy_(0, self.rows.destinations, output[0])
+        return row[None, :-1]
 
 
 def thin_last_layer(model: transformers.PreTrainedModel, _device: torch.device) -> bool:
@@ -70,14 +66,14 @@ def thin_last_layer(model: transformers.PreTrainedModel, _device: torch.device) 
     return True
 
 
-def thinned_modules(model: transformers.PreTrainedModel, fraction: float) -> list[torch.nn.Module]:
+def thinned_modules(model: transformers.PreTrainedModel, fraction: float) -> set[torch.nn.Module]:
     """The modules that see only the wanted rows, if that fraction of the rows is wanted."""
     if fraction > _MAX_FRACTION or not (found := _find(model)):
-        return []
+        return set()
     layer, spans = found
     names = [name for name, _ in layer.named_modules()]
     inside = [names[names.index(first) : names.index(last) + 1] for first, last in spans]
-    return list({module: None for part in inside for name in part for module in layer.get_submodule(name).modules()})
+    return {module for part in inside for name in part for module in layer.get_submodule(name).modules()}
 
 
 def _find(model: transformers.PreTrainedModel) -> tuple[torch.nn.Module, list[tuple[str, str]]] | None:
