@@ -29,15 +29,6 @@ def require_cuda() -> None:
         raise UserError(f"device: PyTorch sees no GPU that it can use. torch {torch.__version__} {build}.", _REMEDY)
 
 
-def check_gpu(device: torch.device) -> None:
-    """A GPU that is too old for the build is listed as available, and fails at its first kernel."""
-    try:
-        ones = torch.ones(8, 8, device=device)
-        (ones @ ones).sum().item()
-    except RuntimeError as error:
-        raise UserError(f"device: {device} cannot run a kernel: {brief(error)}", _REMEDY) from error
-
-
 def take_gpu(local_rank: int, local_size: int) -> torch.device:
     require_cuda()
     count = torch.cuda.device_count()
@@ -50,7 +41,11 @@ def take_gpu(local_rank: int, local_size: int) -> torch.device:
             "Check the driver, CUDA_VISIBLE_DEVICES and the number of ranks, or set device: cpu.",
         )
     device = torch.device("cuda", 0 if is_bound else local_rank)
-    check_gpu(device)
+    try:  # a GPU that is too old for the build is listed as available, and fails at its first kernel
+        ones = torch.ones(8, 8, device=device)
+        (ones @ ones).sum().item()
+    except RuntimeError as error:
+        raise UserError(f"device: {device} cannot run a kernel: {brief(error)}", _REMEDY) from error
     torch.cuda.set_device(device)
     return device
 

@@ -1,22 +1,23 @@
 """Joining a launcher's job, or starting a process group of one."""
 
+import ipaddress
 import itertools
 import json
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from pretrain.distributed.gpus import expects_gpu, take_gpu
-from pretrain.distributed.network import interface_towards, is_loopback, resolve
 from pretrain.distributed.placement import Placement
 from pretrain.distributed.ranks import Heartbeat, Ranks
 from pretrain.distributed.timeouts import COLLECTIVE_TIMEOUT
@@ -95,7 +96,7 @@ def _start_group(placement: Placement, backend: str, patience: float) -> None:
         with _connecting(placement):
             main_address = _rendezvous(store, placement, patience)
     # By default, gloo listens wherever the host's own name points, which is often the loopback.
-    if _interface := interface_towards(main_address):
+    if _interface := _interface_towards(main_address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface)
     with _connecting(placement):
         timeout = COLLECTIVE_TIMEOUT if backend == "nccl" else timedelta(seconds=patience)
@@ -122,10 +123,7 @@ def _open_store(placement: Placement, patience: float) -> dist.Store:
     try:
         if not is_server:
             _await_listener(placement, patience)
-        timeout = timedelta(seconds=patience)
-        return _connect_within(
-            patience, lambda: dist.TCPStore(placement.address, placement.port, None, is_server, timeout, False)
-        )
+        return _connect(placement, is_server, patience)
     except (RuntimeError, OSError) as error:
         if _PORT_IN_USE in str(error):
             raise UserError(
@@ -138,19 +136,20 @@ def _open_store(placement: Placement, patience: float) -> dist.Store:
         ) from error
 
 
-def _connect_within(seconds: float, connect: Callable[[], dist.Store]) -> dist.Store:
+def _connect(placement: Placement, is_server: bool, patience: float) -> dist.Store:
     """The client waits forever if another program listens on the port."""
     outcome: Future[dist.Store] = Future()
+    timeout = timedelta(seconds=patience)
 
     def attempt() -> None:
         try:
-            outcome.set_result(connect())
+            outcome.set_result(dist.TCPStore(placement.address, placement.port, None, is_server, timeout, False))
         except RuntimeError as error:
             outcome.set_exception(error)
 
     threading.Thread(target=attempt, daemon=True).start()
     try:
-        return outcome.result(seconds)
+        return outcome.result(patience)
     except TimeoutError:
         raise OSError("something else answers there.") from None
 
@@ -170,7 +169,7 @@ def _await_listener(placement: Placement, patience: float) -> None:
 def _rendezvous(store: dist.Store, placement: Placement, patience: float) -> str:
     """Wait for all ranks. Returns rank 0's address as other hosts see it: on its own host it may be the loopback."""
     keys = [f"arrived/{rank}" for rank in range(placement.size)]
-    store.set(keys[placement.rank], json.dumps(resolve(placement.address)))
+    store.set(keys[placement.rank], json.dumps(_resolve(placement.address)))
     deadline = time.monotonic() + patience
     while not store.check(keys):
         if time.monotonic() > deadline:
@@ -181,4 +180,25 @@ def _rendezvous(store: dist.Store, placement: Placement, patience: float) -> str
             )
         time.sleep(0.05)
     addresses = [address for seen in store.multi_get(keys) if (address := json.loads(seen))]
-    return min(addresses, key=is_loopback, default="127.0.0.1")
+    return min(addresses, key=lambda address: ipaddress.ip_address(address).is_loopback, default="127.0.0.1")
+
+
+def _resolve(host: str) -> str | None:
+    try:
+        # PyTorch's transports work best over IPv4.
+        return min(socket.getaddrinfo(host, None), key=lambda found: found[0] != socket.AF_INET)[4][0]  # type: ignore[return-value]
+    except (OSError, UnicodeError):
+        return None
+
+
+def _interface_towards(address: str) -> str | None:
+    """Connecting a datagram socket sends nothing: it only asks the routing table."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 9))
+            source = probe.getsockname()[0]
+    except OSError:
+        return None
+    return next(
+        (name for name, entries in psutil.net_if_addrs().items() if source in [e.address for e in entries]), None
+    )
