@@ -1,4 +1,4 @@
-"""A run's identity: what must stay the same for it to resume from a checkpoint.
+"""A run's identity: what must stay the same for it to resume from a checkpoint, and be the same on all its ranks.
 
 The sections and keys are stored in every checkpoint. To add, rename or remove one, raise the checkpoint format and add
 a step to `checkpoints/state_migration.py`. The labels appear in messages only, and may be reworded freely.
@@ -11,9 +11,11 @@ from typing import Any
 
 from pretrain.build.data import Data
 from pretrain.build.inputs import Inputs
-from pretrain.build.starting_point import is_architecture
+from pretrain.build.settings import Settings
+from pretrain.build.starting_point import StartingPoint, is_architecture
 from pretrain.checkpoints.state_migration import UNRECORDED
 from pretrain.config.experiment import Experiment
+from pretrain.distributed import Ranks
 from pretrain.errors import UserError, redact
 
 # Config fields whose names contain one of these may change, since the weights keep their meaning. Labels are compared
@@ -49,8 +51,36 @@ _LABELS = {
 }
 
 
-def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[str, Any]:
-    """Without `data`, this gives the part that can be compared before the corpus is read."""
+def check_compatibility(
+    settings: Settings, start: StartingPoint, inputs: Inputs, data: Data | None, ranks: Ranks
+) -> dict[str, Any]:
+    """Gives the run's identity, which its checkpoints store. Without data, it checks what it can before tokenizing."""
+    experiment = settings.experiment
+    with ranks.together():
+        identity = _identify(experiment, inputs, data)
+        if start.state:
+            _refuse_changes(identity, start, start.state.identity, experiment.output)
+            before = start.state.identity["batch"]["batch.sequences"]
+            is_resized = before not in (experiment.batch.sequences, UNRECORDED)
+            if start.restore == "resume" and settings.batch_follows_ranks and is_resized:
+                raise UserError(
+                    f"On {ranks.size} ranks {settings.engine.json_file.name} gives a batch of "
+                    f"{experiment.batch.sequences} sequences, but this run's was {before}.",
+                    f'Set batch.sequences: {before}, and write "auto" for gradient_accumulation_steps.',
+                )
+    if data:
+        facts = {_label(section, key): value for section, values in identity.items() for key, value in values.items()}
+        facts["the number of validation examples"] = len(data.eval_examples or ())
+        ranks.require_same(facts, "Give every host the same data, tokenizer and model.")
+    return identity
+
+
+def is_same_split(stored: dict[str, Any], data: Data) -> bool:
+    """Whether a run took the same validation split from the same text."""
+    return all(stored["data"][key] == value for key, value in _split(data).items())
+
+
+def _identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[str, Any]:
     compress = experiment.compress
     identity = {
         "model": _without(json.loads(inputs.config.to_json_string(use_diff=False)), _FREE_FIELDS),
@@ -90,33 +120,13 @@ def identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[
     return identity
 
 
-def check_identity(stored: dict[str, Any], now: dict[str, Any], purpose: str, origin: object) -> None:
-    """`purpose` is "resume", or a value of `start.restore`."""
-    if purpose == "weights":  # a second stage may have a longer sequence length
-        now = now | {"model": _without(now["model"], _FREE_IN_A_SECOND_STAGE)}
+def _refuse_changes(identity: dict[str, Any], start: StartingPoint, stored: dict[str, Any], output: str | None) -> None:
+    purpose, origin = str(start.restore), start.checkpoint.name if start.checkpoint else output
+    free = _FREE_IN_A_SECOND_STAGE if purpose == "weights" else []  # it may have a longer sequence length
+    now = identity | {"model": {} if start.has_only_compressed_model else _without(identity["model"], free)}
     sections = [section for section in _COMPARED_SECTIONS[purpose] if section in now]
     if lines := [line for section in sections for line in _differences(section, stored.get(section, {}), now[section])]:
         raise UserError("\n".join([f"The experiment does not fit {origin}:", *lines[:6]]), _REMEDIES[purpose])
-
-
-def is_same_split(stored: dict[str, Any], data: Data) -> bool:
-    """Whether a run took the same validation split from the same text."""
-    return all(stored["data"][key] == value for key, value in _split(data).items())
-
-
-def labelled_facts(identity: dict[str, Any]) -> dict[str, Any]:
-    """Every value under its name in plain words, for `Ranks.require_same`."""
-    return {_label(section, key): value for section, facts in identity.items() for key, value in facts.items()}
-
-
-def stored_batch_size(identity: dict[str, Any], default: int | None) -> int | None:
-    """The run's `batch.sequences`, or `default` if its checkpoint is too old to have it."""
-    size = identity["batch"]["batch.sequences"]
-    return default if size == UNRECORDED else size
-
-
-def without_model_config(identity: dict[str, Any]) -> dict[str, Any]:
-    return identity | {"model": {}}
 
 
 def _differences(section: str, stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:

@@ -4,9 +4,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-from pretrain.build.compatibility import check_compatibility
 from pretrain.build.data import learn_classes, load_data
 from pretrain.build.engine import start_engine
+from pretrain.build.identity import check_compatibility
 from pretrain.build.inputs import resolve_inputs
 from pretrain.build.job import check_experiment, join_job
 from pretrain.build.micro_batch_size import choose_splitter
