@@ -1,24 +1,26 @@
-"""From tokenized files to the training and validation examples, and their order."""
+"""From the data's files to the training and validation examples, and their order."""
 
 import copy
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from pretrain.build.data_files import FileGroup, Sources
 from pretrain.build.inputs import Inputs
-from pretrain.build.sources import Sources, tokenize_files
 from pretrain.config.experiment import DataConfig, Experiment, ObjectiveConfig
 from pretrain.data.readers.base import ReadOptions
+from pretrain.data.readers.examples import Conventions
 from pretrain.data.store.corpus import Corpus
 from pretrain.data.store.labels import label_names, refuse_unseen
 from pretrain.data.store.shard import LABEL_NAME, SENTENCE_ENDS, TARGET
-from pretrain.data.store.sharding import ShowProgress
-from pretrain.data.store.source import Source
+from pretrain.data.store.sharding import Sharder, ShowProgress
+from pretrain.data.store.source import Source, build_source, is_store
+from pretrain.data.store.tokenizing import TextEncoder
 from pretrain.data.stream.mixing import Mixture, Order
 from pretrain.data.stream.order import Stream, derive_seed
 from pretrain.data.stream.validation_split import split_validation
 from pretrain.distributed import ALONE, Ranks
-from pretrain.errors import DataSettingNeeded, UserError
+from pretrain.errors import DataSettingNeeded, UserError, redact
 from pretrain.objectives.base import Objective
 from pretrain.objectives.builtin.cls import Classification
 from pretrain.objectives.examples import CorruptedTexts, Examples, JoinedExamples, ValidationTexts
@@ -27,6 +29,7 @@ from pretrain.objectives.task import Task
 from pretrain.objectives.texts.base import Texts
 from pretrain.objectives.texts.records import RecordTexts
 from pretrain.storage.cache import Cache
+from pretrain.storage.text import printable
 
 # Validation masks do not follow the run's seed, so that the losses of different runs can be compared.
 _EVAL_SEED = 0
@@ -110,9 +113,28 @@ def load_eval_sets(inputs: Inputs, ranks: Ranks = ALONE) -> dict[str, Examples]:
 
 
 def _tokenize(inputs: Inputs, ranks: Ranks, show_progress: ShowProgress | None = None) -> Sources:
-    return tokenize_files(
-        inputs.files, inputs.objective, inputs.tokenizer, inputs.target_tokenizer, ranks, show_progress
-    )
+    """This is a run's long work. Ranks that share the cache divide it without communicating."""
+    files, objective, tokenizer = inputs.files, inputs.objective, inputs.tokenizer
+    options, vocabulary = files.options, objective.vocabulary
+    has_labels, has_words = options.needs_column == "label", options.words_column or options.label_kind == "tags"
+    second = tokenizer if has_labels else inputs.target_tokenizer
+    encoder = TextEncoder(tokenizer, objective.needs.sentences, second, has_labels, bool(has_words))
+    pieces, unknown_id = tokenizer.get_vocab(), tokenizer.unk_token_id
+    conventions = Conventions(vocabulary, pieces, unknown_id, objective.config.name, encoder.target_size)
+    sharder = Sharder(encoder, conventions, options, files.cache, show_progress)
+    # The validation files are small and come first, so that a mistake in one is reported early.
+    eval_files = [file for group in files.eval.values() for file in group.files]
+    untokenized = [file for file in dict.fromkeys(eval_files + files.train_files) if not is_store(file)]
+    shards = dict(zip(untokenized, sharder.shards(untokenized, ranks.rank, ranks.size), strict=True))
+    addresses = {file.address for file in eval_files}
+    if addresses and (both := [file for file in files.train_files if file.address in addresses]):
+        log.warning("%s is in both data.train and data.eval, so the validation loss will be too low", both[0])
+
+    def source(group: FileGroup) -> Source:
+        name = printable(redact(", ".join(group.entries)))
+        return build_source(name, group.key, group.files, shards, vocabulary, files.cache)
+
+    return Sources(list(map(source, files.train)), {name: source(group) for name, group in files.eval.items()})
 
 
 def _eval_sets(objective: Objective, sources: Mapping[str, Source], cache: Cache) -> dict[str, Examples]:
@@ -129,7 +151,7 @@ def _probe_examples(inputs: Inputs) -> Examples | None:
     options, cache = ReadOptions(needs_column="label", label_kind=task.needs.label_kind), inputs.files.cache
     files = replace(inputs.files, train=[group], eval={}, options=options)
     try:
-        (source,) = tokenize_files(files, task, inputs.tokenizer, None, ALONE).train
+        (source,) = _tokenize(replace(inputs, files=files, objective=task), ALONE).train
         _learn_labels(task, [source], cache)
     except DataSettingNeeded as error:  # those settings do not apply to this file
         raise UserError(error.problem, "data.probe takes UTF-8 with a `text` and a class in `label`.") from None

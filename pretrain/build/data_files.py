@@ -8,6 +8,7 @@ from pretrain.config.experiment import DataConfig, as_list
 from pretrain.data.file_patterns import find_files, named_sets
 from pretrain.data.files import DataFile
 from pretrain.data.readers.base import ReadOptions
+from pretrain.data.store.source import Source
 from pretrain.errors import UserError
 from pretrain.objectives.base import Objective
 from pretrain.storage.cache import Cache
@@ -32,6 +33,14 @@ class DataFiles:
     @property
     def train_files(self) -> list[DataFile]:
         return list(dict.fromkeys(file for group in self.train for file in group.files))
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The files, once they are tokenized."""
+
+    train: Sequence[Source]
+    eval: Mapping[str, Source]
 
 
 def find_data_files(data: DataConfig, objective: type[Objective], cache: Cache, trains: bool = True) -> DataFiles:

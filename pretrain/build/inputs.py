@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from pretrain.build.data_files import DataFiles, find_data_files
-from pretrain.build.sources import Sources
+from pretrain.build.data_files import DataFiles, Sources, find_data_files
 from pretrain.build.starting_point import StartingPoint
 from pretrain.build.tokenizers import (
     ChosenTokenizer,
