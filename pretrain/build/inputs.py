@@ -8,13 +8,7 @@ import transformers
 
 from pretrain.build.data_files import DataFiles, Sources, find_data_files
 from pretrain.build.starting_point import StartingPoint
-from pretrain.build.tokenizers import (
-    ChosenTokenizer,
-    adds_words,
-    choose_target_tokenizer,
-    choose_tokenizer,
-    with_added_words,
-)
+from pretrain.build.tokenizers import ChosenTokenizer, choose_target_tokenizer, choose_tokenizer, with_added_words
 from pretrain.config.experiment import DataConfig, Experiment
 from pretrain.distributed import ALONE, Ranks
 from pretrain.errors import UserError
@@ -27,7 +21,7 @@ from pretrain.tokenization.tokenizer import Vocabulary
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Inputs:
     files: DataFiles
     chosen_tokenizer: ChosenTokenizer
@@ -63,14 +57,12 @@ def resolve_inputs(
 
         chosen = choose_tokenizer(experiment.tokenizer, files, start, source, objective_class.needs.sentinels)
         config = source.config(overrides, Vocabulary.of(chosen.tokenizer))
-        if adds_words(experiment.tokenizer) and not start.folder:
+        if experiment.tokenizer.adds_words and not start.folder:
             chosen = with_added_words(chosen, experiment.tokenizer, files)
             config.vocab_size = max(config.vocab_size, max(chosen.original_ids, default=0) + 1)
 
-        objective, target = (
-            objective_class(experiment.objective, Vocabulary.of(chosen.tokenizer), data.max_length),
-            None,
-        )
+        objective = objective_class(experiment.objective, Vocabulary.of(chosen.tokenizer), data.max_length)
+        target = None
         if files.options.has_targets:
             if not (is_used := bool(objective.needs.column)):
                 log.warning("data.target_column is stored, but %s does not train on it", experiment.objective.name)
@@ -78,15 +70,7 @@ def resolve_inputs(
             target = target or chosen.tokenizer
             objective.target_vocabulary = Vocabulary.of(target)
         objective.configure(config)
-    return Inputs(
-        files=files,
-        chosen_tokenizer=chosen,
-        target_tokenizer=target,
-        source=source,
-        model_class=model_class,
-        config=config,
-        objective=objective,
-    )
+    return Inputs(files, chosen, target, source, model_class, config, objective)
 
 
 def _check_data_settings(data: DataConfig, objective: type[Objective], name: str) -> None:

@@ -12,7 +12,6 @@ from pretrain.build.inputs import Inputs
 from pretrain.build.packing import pack
 from pretrain.build.settings import Settings
 from pretrain.build.starting_point import StartingPoint
-from pretrain.build.tokenizers import adds_words
 from pretrain.checkpoints.format import Checkpoint
 from pretrain.compress.compressor import Compressor
 from pretrain.config.experiment import Experiment, ModelConfig
@@ -51,7 +50,7 @@ class TrainableModel:
 def prepare_model(settings: Settings, start: StartingPoint, inputs: Inputs, ranks: Ranks) -> TrainableModel:
     experiment, engine, config = settings.experiment, settings.engine, settings.experiment.model
     with ranks.together():
-        if adds_words(experiment.tokenizer) and start.state and start.restore != "resume":
+        if experiment.tokenizer.adds_words and start.state and start.restore != "resume":
             raise UserError("Words cannot be added to a checkpoint.", "Start from the run's model/, in model.name.")
         transform = choose_transform(experiment, start, inputs, ranks)
         stock = create_model(config, start, inputs, experiment.seed)

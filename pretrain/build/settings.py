@@ -39,12 +39,8 @@ def agree_on_settings(experiment: Experiment, ranks: Ranks) -> Settings:
     ranks.require_same(installation(), "Install the same code and packages on every host.")
     with ranks.together():
         settings = resolve(experiment, ranks)
+        engine, compresses = settings.engine, bool(experiment.compress.width)
         if experiment.model.compile:
-            engine = settings.engine
-            check_compiling(
-                ranks.device, engine.stage, engine.activation_checkpointing, bool(experiment.compress.width)
-            )
-    ranks.require_same(
-        shared_settings(settings.experiment, settings.engine), "Give every host the same files and flags."
-    )
+            check_compiling(ranks.device, engine.stage, engine.activation_checkpointing, compresses)
+    ranks.require_same(shared_settings(settings.experiment, engine), "Give every host the same files and flags.")
     return settings

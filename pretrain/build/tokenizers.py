@@ -38,7 +38,7 @@ class ChosenTokenizer:
 def choose_tokenizer(
     config: TokenizerConfig, files: DataFiles, start: StartingPoint, source: ModelSource, needs_sentinels: bool
 ) -> ChosenTokenizer:
-    has_grown_before = start.folder and adds_words(config)
+    has_grown_before = start.folder and config.adds_words
     if config.name and not has_grown_before and _must_load(config.name, "tokenizer.name", start):
         tokenizer = load_tokenizer(stage(config.name, "tokenizer.name", files.cache), config.lowercase, config.kind)
         if source.is_trained and not start.folder:
@@ -55,10 +55,6 @@ def choose_tokenizer(
     if needs_sentinels:
         tokenizer.add_tokens([SENTINEL.format(number) for number in range(_SENTINELS)], special_tokens=True)
     return ChosenTokenizer(tokenizer, "trained on data.train", is_trained_here=True)
-
-
-def adds_words(config: TokenizerConfig) -> bool:
-    return bool(config.add_words or config.learn_words)
 
 
 def with_added_words(chosen: ChosenTokenizer, config: TokenizerConfig, files: DataFiles) -> ChosenTokenizer:

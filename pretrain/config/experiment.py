@@ -64,6 +64,10 @@ class TokenizerConfig:
     lowercase: bool | None = None
     """Lowercase the text, for a vocab.txt (default: if it has no capitals) or a new tokenizer (default: false)."""
 
+    @property
+    def adds_words(self) -> bool:
+        return bool(self.add_words or self.learn_words)
+
 
 @dataclass(kw_only=True)
 class DataConfig:

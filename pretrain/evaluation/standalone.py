@@ -15,7 +15,6 @@ from pretrain.build.job import check_experiment, join_job
 from pretrain.build.packing import pack
 from pretrain.build.settings import resolve
 from pretrain.build.starting_point import StartingPoint, find_start, is_architecture
-from pretrain.build.tokenizers import adds_words
 from pretrain.config.experiment import Experiment, StartConfig, TokenizerConfig
 from pretrain.data.readers import format_of, read_passages
 from pretrain.data.readers.base import Reading
@@ -75,7 +74,7 @@ def _without_training_settings(experiment: Experiment) -> Experiment:
         experiment,
         data=replace(experiment.data, probe=None),
         start=StartConfig(),
-        tokenizer=TokenizerConfig(target=tokenizer.target) if adds_words(tokenizer) else tokenizer,
+        tokenizer=TokenizerConfig(target=tokenizer.target) if tokenizer.adds_words else tokenizer,
         deepspeed="zero0_fp32" if experiment.deepspeed is None else experiment.deepspeed,
     )
 
