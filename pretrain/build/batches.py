@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pretrain.build.data import Data
 from pretrain.build.intervals import Intervals
 from pretrain.config.durations import Progress
 from pretrain.config.experiment import BatchConfig
-from pretrain.data.stream.mixing import Mixture, Order
+from pretrain.data.stream.mixing import Mixture
 from pretrain.distributed import Ranks
 from pretrain.errors import DataFailed, PretrainError, RunFailed, brief
 from pretrain.models.batch import PackedBatch
@@ -39,9 +40,6 @@ class BatchSplitter:
     """Micro-batches per rank. None: as few as keep each within `micro_tokens`."""
     is_packed: bool = True
 
-    def local_micro_batches(self, examples: Examples, refs: Sequence[ExampleRef]) -> list[PackedBatch]:
-        return [self.pack(examples, group) for group in self.local_groups(refs)]
-
     def local_groups(self, refs: Sequence[ExampleRef]) -> list[list[ExampleRef]]:
         return self.divide(refs)[self.ranks.rank :: self.ranks.size]
 
@@ -56,16 +54,13 @@ class BatchSplitter:
         rounds = self.accumulation or math.ceil(total / (self.ranks.size * self.micro_tokens))
         while True:
             groups = (_balanced if self.is_packed else _by_length)(longest_first, rounds * self.ranks.size)
-            if self.accumulation or all(self._fits(group) for group in groups):
+            if self.accumulation or all(len(group) < 2 or self.tokens(group) <= self.micro_tokens for group in groups):
                 return groups
             rounds += 1 + rounds // 16
 
-    def _fits(self, group: list[ExampleRef]) -> bool:
-        if len(group) < 2:
-            return True
-        return (
-            sum(ref.length for ref in group) if self.is_packed else group[0].length * len(group)
-        ) <= self.micro_tokens
+    def tokens(self, group: Sequence[ExampleRef]) -> int:
+        """With its padding, if the model needs any."""
+        return sum(ref.length for ref in group) if self.is_packed else group[0].length * len(group)
 
 
 def _balanced(longest_first: list[ExampleRef], count: int) -> list[list[ExampleRef]]:
@@ -128,16 +123,10 @@ class StepBatches:
     """Builds the next step's batch while this one runs, and waits for it for `patience` seconds at most."""
 
     def __init__(
-        self,
-        examples: Examples,
-        order: Order,
-        config: BatchConfig,
-        intervals: Intervals,
-        splitter: BatchSplitter,
-        patience: float,
+        self, data: Data, config: BatchConfig, intervals: Intervals, splitter: BatchSplitter, patience: float
     ) -> None:
-        self._examples, self._config, self._intervals, self._splitter = examples, config, intervals, splitter
-        self._order, self._patience = order, patience
+        self._examples, self._order = data.train_examples, data.order
+        self._config, self._intervals, self._splitter, self._patience = config, intervals, splitter, patience
         self._after: Progress | None = None
         self._ahead: Future[StepBatch] | None = None
         self._seconds_waited = 0
@@ -192,7 +181,7 @@ class StepBatches:
     def _make(self, done: Progress) -> StepBatch:
         with self._splitter.objective.masker.at(self._intervals.length.fraction(done)):
             refs = self._select(done)
-            micro_batches = self._splitter.local_micro_batches(self._examples, refs)
+            micro_batches = [self._splitter.pack(self._examples, group) for group in self._splitter.local_groups(refs)]
         counts = [sum(len(b.targets[term].labels) for b in micro_batches) for term in self._splitter.objective.terms]
         tokens = done.tokens + sum(ref.length for ref in refs)
         after = replace(done, steps=done.steps + 1, examples=done.examples + len(refs), tokens=tokens)

@@ -101,8 +101,6 @@ def _first_steps(data: Data, batch: BatchConfig) -> Steps:
 def _heaviest(splitter: BatchSplitter, examples: Examples, steps: Steps) -> Iterator[PackedBatch]:
     """The micro-batch with the most tokens. With padding, also the one with the most rows."""
     groups = [group for step in steps for group in splitter.divide(step) if group]
-    if splitter.is_packed:
-        chosen = [max(groups, key=lambda group: sum(ref.length for ref in group))]
-    else:
-        chosen = [max(groups, key=lambda group: group[0].length * len(group)), max(groups, key=len)]
-    yield from (splitter.pack(examples, group) for group in chosen)
+    yield splitter.pack(examples, max(groups, key=splitter.tokens))
+    if not splitter.is_packed:
+        yield splitter.pack(examples, max(groups, key=len))

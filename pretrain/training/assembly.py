@@ -30,7 +30,7 @@ def assemble_loop(
     stop_requests: StopRequests,
     first_rank_callbacks: Sequence[Callback],
 ) -> Loop:
-    data, experiment = run.data, run.experiment
+    experiment = run.experiment
     on_this_rank = first_rank_callbacks if run.ranks.is_main else ()
     logging = MetricsLogging(run, engine, state, console, on_this_rank)
     checkpointing = Checkpointing(run, engine, state, logging, on_this_rank)
@@ -43,5 +43,5 @@ def assemble_loop(
         Stopping(run.ranks, state, stop_requests, on_this_rank),
     ]
     patience = hang_seconds(experiment.hang_timeout) if is_launched(run.ranks) else math.inf
-    batches = StepBatches(data.train_examples, data.order, experiment.batch, run.timeline.intervals, splitter, patience)
+    batches = StepBatches(run.data, experiment.batch, run.timeline.intervals, splitter, patience)
     return Loop(run, engine, batches, state, on_every_rank)
