@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 from pretrain.config.experiment import TrackingConfig
 from pretrain.errors import brief
@@ -36,12 +36,6 @@ class Trackers(Callback):
         self._config = config
         self._senders: list[_Sender] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close("failed")
-
     def open(self, folder: RunFolder, starts: Mapping[str, Any]) -> None:
         for name, service in SERVICES.items():
             if project := getattr(self._config, name):
@@ -60,7 +54,7 @@ class Trackers(Callback):
 
     on_evaluation = on_log
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: Outcome = "failed") -> None:
         senders, self._senders = self._senders, []
         deadline = time.monotonic() + CLOSING_SECONDS
         for sender in senders:

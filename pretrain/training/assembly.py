@@ -9,7 +9,6 @@ from pretrain.distributed.watchdog import is_launched
 from pretrain.engine.engine import Engine
 from pretrain.evaluation.evaluator import Evaluator
 from pretrain.metrics.callback import Callback
-from pretrain.metrics.console import Console
 from pretrain.training.callbacks.checkpointing import Checkpointing
 from pretrain.training.callbacks.divergence_guard import DivergenceGuard
 from pretrain.training.callbacks.evaluation import Evaluation
@@ -18,21 +17,14 @@ from pretrain.training.callbacks.profiling import Profiling
 from pretrain.training.callbacks.stopping import Stopping
 from pretrain.training.loop import Loop
 from pretrain.training.state import Run, TrainerState
-from pretrain.training.stop_requests import StopRequests
 
 
 def assemble_loop(
-    run: Run,
-    engine: Engine,
-    splitter: BatchSplitter,
-    state: TrainerState,
-    console: Console,
-    stop_requests: StopRequests,
-    first_rank_callbacks: Sequence[Callback],
+    run: Run, engine: Engine, splitter: BatchSplitter, state: TrainerState, callbacks: Sequence[Callback]
 ) -> Loop:
     experiment = run.experiment
-    on_this_rank = first_rank_callbacks if run.ranks.is_main else ()
-    logging = MetricsLogging(run, engine, state, console, on_this_rank)
+    on_this_rank = callbacks if run.ranks.is_main else ()
+    logging = MetricsLogging(run, engine, state, on_this_rank)
     checkpointing = Checkpointing(run, engine, state, logging, on_this_rank)
     on_every_rank = [
         Profiling(run.folder.path, experiment.profile if run.ranks.is_main else 0),
@@ -40,7 +32,7 @@ def assemble_loop(
         Evaluation(run, Evaluator(engine, run.model.packed, splitter), state, logging),
         DivergenceGuard(run, engine, state, checkpointing),
         checkpointing,
-        Stopping(run.ranks, state, stop_requests, on_this_rank),
+        Stopping(run, state, on_this_rank),
     ]
     patience = hang_seconds(experiment.hang_timeout) if is_launched(run.ranks) else math.inf
     batches = StepBatches(run.data, experiment.batch, run.timeline.intervals, splitter, patience)

@@ -3,13 +3,12 @@
 import copy
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from pretrain.config.experiment import Experiment
 from pretrain.distributed import Ranks
 from pretrain.errors import UserError
-from pretrain.metrics.console import Console
 from pretrain.metrics.trackers import Trackers, require_libraries
 from pretrain.runs.folder import RunFolder
 from pretrain.runs.remote_folder import RemoteRunFolder
@@ -38,17 +37,17 @@ def open_output(experiment: Experiment, ranks: Ranks) -> Iterator[RunFolder]:
 
 
 @contextmanager
-def recording(run: Run, state: TrainerState, console: Console) -> Iterator[Trackers]:
+def recording(run: Run, state: TrainerState) -> Iterator[Trackers]:
     """Claim the folder, write the settings and this start into it, and open the trackers."""
     folder, ranks, step = run.folder, run.ranks, state.progress.steps
     experiment, hardware = copy.deepcopy(run.experiment), gather_hardware(ranks)
     if run.start.model_name != str(run.start.folder):
         experiment.model.name = experiment.model.name or run.start.model_name
-    with Trackers(experiment.tracking) as trackers:
+    with closing(Trackers(experiment.tracking)) as trackers:
         with ranks.together():
             if ranks.is_main:
                 folder.claim()
-                console.copy_to(folder.log)
+                run.console.copy_to(folder.log)
                 folder.history.clear_after(step)
                 record_settings(folder, experiment, run.settings.engine)
                 trackers.open(folder, record_start(folder.path, step, hardware, ranks))

@@ -44,19 +44,19 @@ def train(experiment: Experiment, callbacks: Sequence[Callback] = ()) -> Result:
         data = load_data(settings.experiment, inputs, ranks)
         identity = check_compatibility(settings, start, inputs, data, ranks)
         timeline = plan_timeline(settings, data, model.transform)
-        run = Run(ranks, folder, settings, start, inputs, model, data, identity, timeline)
+        limit = timeline.intervals.time_limit.amount
+        stop_requests = StopRequests(started + limit if limit else None)
+        run = Run(ranks, job.console, folder, settings, start, inputs, model, data, identity, timeline, stop_requests)
         if result := earlier_result(run):
             return result
 
         splitter = choose_splitter(model.with_loss, data, settings, ranks)
         log_summary(run, splitter)
         ranks.heartbeat.is_watched = True  # the long, uneven work is done, and the devices now communicate
-        limit = timeline.intervals.time_limit.amount
-        stop_requests = StopRequests(started + limit if limit else None)
         with start_engine(model.with_loss, settings, ranks) as engine:
             state = restore_state(run, engine)
-            with stop_requests.listening(), recording(run, state, job.console) as trackers:
-                assemble_loop(run, engine, splitter, state, job.console, stop_requests, [trackers, *callbacks]).train()
+            with stop_requests.listening(), recording(run, state) as trackers:
+                assemble_loop(run, engine, splitter, state, [trackers, *callbacks]).train()
                 if not state.stop_reason:
                     export_model(run, engine, state.stored(run, engine))
     return Result.of(folder, state.progress, state.finite_eval_loss, finished=not state.stop_reason)

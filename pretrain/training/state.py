@@ -20,7 +20,9 @@ from pretrain.config.durations import Progress
 from pretrain.config.experiment import Experiment
 from pretrain.distributed import Ranks
 from pretrain.engine.engine import Engine
+from pretrain.metrics.console import Console
 from pretrain.runs.folder import RunFolder
+from pretrain.training.stop_requests import StopRequests
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Run:
     """What the stages have built."""
 
     ranks: Ranks
+    console: Console
     folder: RunFolder
     settings: Settings
     start: StartingPoint
@@ -36,6 +39,7 @@ class Run:
     data: Data
     identity: dict[str, Any]
     timeline: Timeline
+    stop_requests: StopRequests
 
     @property
     def experiment(self) -> Experiment:

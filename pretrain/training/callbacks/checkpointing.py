@@ -31,9 +31,8 @@ class Checkpointing(EveryRankCallback):
     def vote(self) -> Vote:
         every = self._intervals.save
         is_due = every.unit == "seconds" and 0 < every.amount <= time.monotonic() - self._saved_at
-        return (Vote.SAVE if is_due else Vote.NOTHING) | (
-            Vote.STILL_SAVING if self._writer.is_writing else Vote.NOTHING
-        )
+        vote = Vote.SAVE if is_due else Vote.NOTHING
+        return vote | Vote.STILL_SAVING if self._writer.is_writing else vote
 
     def on_votes(self, votes: Vote) -> None:
         if Vote.STILL_SAVING not in votes:

@@ -10,7 +10,6 @@ from pretrain.config.durations import Progress
 from pretrain.data.stream.mixing import Mixture
 from pretrain.engine.engine import Engine
 from pretrain.metrics.callback import Callback
-from pretrain.metrics.console import Console
 from pretrain.metrics.files import MetricsFiles
 from pretrain.runs.files import PHASES
 from pretrain.training.callbacks.base import EveryRankCallback, Step
@@ -22,10 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class MetricsLogging(EveryRankCallback):
-    def __init__(
-        self, run: Run, engine: Engine, state: TrainerState, console: Console, callbacks: Sequence[Callback]
-    ) -> None:
-        self._run, self._engine, self._state, self._console, self._callbacks = run, engine, state, console, callbacks
+    def __init__(self, run: Run, engine: Engine, state: TrainerState, callbacks: Sequence[Callback]) -> None:
+        self._run, self._engine, self._state, self._callbacks = run, engine, state, callbacks
         self._files = MetricsFiles(run.folder.path) if run.ranks.is_main else None
         self._recent: deque[tuple[float, Progress]] = deque(maxlen=_THROUGHPUT_STEPS + 1)
         self._timed_steps = 0
@@ -65,7 +62,7 @@ class MetricsLogging(EveryRankCallback):
             callback.on_log(metrics)
 
     def close(self) -> None:
-        self._console.hide_progress()
+        self._run.console.hide_progress()
 
     def log_evaluation(self, results: Mapping[str, float]) -> None:
         step = self._state.progress.steps
@@ -104,7 +101,7 @@ class MetricsLogging(EveryRankCallback):
         of_total = f"/{length.amount:.0f}" if length.unit == "steps" else f" ({done:.0%})"
         loss = step.result.scores.loss
         status = f"step {progress.steps}{of_total}  loss {loss:.3f}  {throughput:,.0f} tokens/s  {left} left"
-        self._console.show_progress(done, status)
+        self._run.console.show_progress(done, status)
         return throughput, status
 
     def _by_source(self, progress: Progress) -> dict[str, float]:
