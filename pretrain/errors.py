@@ -2,7 +2,9 @@
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TypeVar
 
 Row = TypeVar("Row")
@@ -75,3 +77,8 @@ def redact(text: str) -> str:
     text = re.sub(r"(https?://)[^/\s:@]+@", r"\1***@", text)  # an access token as the user name
     # Outside HTTP, a question mark without a query after it is a glob's wildcard.
     return re.sub(r"""(https?://[^\s?]*\?|://[^\s?]*\?(?=\w+=))[^\s'"]+""", r"\1***", text)
+
+
+def echo(text: str, is_error: bool = False) -> None:
+    with suppress(OSError):  # after a hang-up there is no terminal, and the exit status is all that is left
+        print(redact(text), file=sys.stderr if is_error else sys.stdout, flush=True)

@@ -18,7 +18,7 @@ if __name__ == "__main__" and Path(sys.path[0]).resolve() == Path(__file__).reso
     sys.path[0] = str(Path(__file__).resolve().parents[1])  # else our modules would hide others of their names
 
 from pretrain.commands import dispatch
-from pretrain.errors import INTERRUPTED, PretrainError, redact
+from pretrain.errors import INTERRUPTED, PretrainError, echo
 from pretrain.rank_status import is_supervised, report_exit, report_start
 from pretrain.training.stop_requests import stop_signals
 
@@ -39,16 +39,11 @@ def main(arguments: Sequence[str]) -> int:
                 time.sleep(_SECONDS_FOR_FIRST_RANK)
             except KeyboardInterrupt:
                 return error.exit_status
-        _print_error(f"Error: {error}")
+        echo(f"Error: {error}", is_error=True)
         return error.exit_status
     except KeyboardInterrupt:
-        _print_error("Interrupted.")
+        echo("Interrupted.", is_error=True)
         return INTERRUPTED
-
-
-def _print_error(text: str) -> None:
-    with suppress(OSError):  # after a hang-up there is no terminal, and the exit status is all that is left
-        print(text, file=sys.stderr)
 
 
 def run() -> None:
@@ -66,7 +61,7 @@ def run() -> None:
     except BrokenPipeError:  # as in `pretrain report | head`. Python would fail on it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception:  # noqa: BLE001
-        _print_error(redact(traceback.format_exc()).rstrip())
+        echo(traceback.format_exc().rstrip(), is_error=True)
     for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)  # a late signal must not change the status
     report_exit(status)  # the agent reads only the first report, so this does not hide an error

@@ -3,11 +3,9 @@
 import itertools
 import json
 import queue
-import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +13,7 @@ from pretrain.cluster.agent_links import AgentLink, AgentLinks
 from pretrain.config.experiment import Experiment
 from pretrain.config.parsing import dump_experiment
 from pretrain.distributed.timeouts import hang_seconds, silence_limit
-from pretrain.errors import INTERRUPTED, UserError, redact
+from pretrain.errors import INTERRUPTED, UserError, echo
 from pretrain.rank_status import LostContact, RankUnresponsive
 from pretrain.training.stop_requests import StopRequests
 
@@ -64,11 +62,6 @@ class RankExit:
         # Ranks that are interrupted before they have connected lose contact too, so an interrupt outranks that.
         by_type = {LostContact.__name__: 1, RankUnresponsive.__name__: 3}
         return 0 if self.status == 0 else 2 if self.status == INTERRUPTED else by_type.get(self.error_type, 4)
-
-
-def echo(text: str, is_error: bool = False) -> None:
-    with suppress(OSError):
-        print(redact(text), file=sys.stderr if is_error else sys.stdout, flush=True)
 
 
 class Attempt:

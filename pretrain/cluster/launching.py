@@ -7,13 +7,13 @@ from contextlib import closing
 import torch
 
 from pretrain.cluster.agent_links import AgentLinks
-from pretrain.cluster.attempt import Attempt, JobLayout, echo
+from pretrain.cluster.attempt import Attempt, JobLayout
 from pretrain.cluster.hostfile import Host
 from pretrain.cluster.rank_logs import RankLogs
 from pretrain.config.experiment import Experiment
 from pretrain.config.validation import validate
 from pretrain.distributed.placement import Placement
-from pretrain.errors import INTERRUPTED, RunFailed, UserError
+from pretrain.errors import INTERRUPTED, RunFailed, UserError, echo
 from pretrain.training.stop_requests import StopRequests
 
 _SECONDS_TO_RECOVER = 60

@@ -4,8 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from pretrain.cluster.attempt import echo
-from pretrain.errors import redact
+from pretrain.errors import echo, redact
 
 Outcome = tuple[str, str]
 """A finding, and a remedy that is empty if the check passed."""

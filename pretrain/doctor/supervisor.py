@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pretrain.cluster.agent_links import AgentLink, AgentLinks
-from pretrain.cluster.attempt import Attempt, JobLayout, echo
+from pretrain.cluster.attempt import Attempt, JobLayout
 from pretrain.cluster.hostfile import Host
 from pretrain.config.experiment import Experiment
 from pretrain.config.parsing import dump_experiment
 from pretrain.doctor.results import CheckResults
+from pretrain.errors import echo
 from pretrain.training.stop_requests import StopRequests
 
 _STARTUP_REMEDY = "Every host must be able to import torch and deepspeed, and to reach the others on any TCP port."
