@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,8 +18,9 @@ from subprocess import PIPE, STDOUT
 from typing import Any
 
 from pretrain.cluster.agent import MARK
-from pretrain.cluster.environment import forwarded_variables
 from pretrain.cluster.hostfile import Host
+from pretrain.errors import UserError
+from pretrain.storage.text import read_text
 
 Event = tuple["AgentLink", str, dict[str, Any]]
 
@@ -26,6 +28,16 @@ _SSH = ["ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInt
 _SSH_FAILED = 255
 _SECONDS_TO_ANSWER = 120
 _SECONDS_TO_END = 10
+
+_PREFIXES = tuple(
+    """
+    AWS_ AZURE_ CUBLAS_ CUDA_ DS_ FI_ FSSPEC_ GLOO_ GOOGLE_ HF_ MKL_ NCCL_ OMP_ PRETRAIN_ PYTHON PYTORCH_ RAYON_
+    TOKENIZERS_ TORCH_ TRANSFORMERS_ UCX_ LD_LIBRARY_PATH XDG_CACHE_HOME SSL_CERT_ REQUESTS_CA_BUNDLE
+    WANDB_ MLFLOW_ DATABRICKS_ HTTP_PROXY HTTPS_PROXY NO_PROXY
+    """.split()
+)
+_HOST_SPECIFIC = {"CUDA_VISIBLE_DEVICES", "WANDB_SERVICE"}
+_ENV_FILE = ".deepspeed_env"
 
 
 class AgentLink:
@@ -101,6 +113,18 @@ class AgentLinks:
         deadline = time.monotonic() + _SECONDS_TO_END
         for link in self.all:
             link.await_end(deadline)
+
+
+def forwarded_variables() -> dict[str, str]:
+    """The libraries' variables, overridden by `.deepspeed_env` in the home folder and then in the working folder."""
+    variables = {k: v for k, v in os.environ.items() if k.upper().startswith(_PREFIXES) and k not in _HOST_SPECIFIC}
+    for path in filter(Path.is_file, (Path.home() / _ENV_FILE, Path(_ENV_FILE))):
+        for number, line in enumerate(map(str.strip, read_text(path).split("\n")), start=1):
+            if match := re.fullmatch(r"""(?:export +)?(\w+)=(["']?)(.*)\2""", line):
+                variables[match[1]] = match[3]
+            elif line and not line.startswith("#"):
+                raise UserError(f"{path}, line {number} is not a variable.", "Write NAME=value.")
+    return variables
 
 
 def _command(host: Host) -> list[str]:

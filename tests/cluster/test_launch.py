@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 
 from pretrain import RunFailed, UserError
-from pretrain.cluster import environment
+from pretrain.cluster import agent_links
+from pretrain.cluster.agent_links import forwarded_variables
 from pretrain.cluster.attempt import Attempt, JobLayout
 from pretrain.cluster.cloud import read_cloud_start
-from pretrain.cluster.environment import forwarded_variables
 from pretrain.cluster.hostfile import Host, read_hostfile
 from pretrain.config.experiment import Experiment
 from pretrain.main import main
@@ -60,7 +60,7 @@ def test_trackers_get_their_variables_from_launch_and_from_the_mpi_script(tmp_pa
     wanted = {"WANDB_API_KEY", "WANDB_PROJECT", "MLFLOW_TRACKING_URI", "DATABRICKS_TOKEN", "https_proxy"}
     of_this_host = {"WANDB_SERVICE", "CUDA_VISIBLE_DEVICES"}
     # A variable for each family that launch forwards, so that the script's list cannot fall behind.
-    families = {f"{prefix}X" if prefix.endswith("_") else prefix for prefix in environment._PREFIXES}
+    families = {f"{prefix}X" if prefix.endswith("_") else prefix for prefix in agent_links._PREFIXES}
     variables = dict.fromkeys(wanted | of_this_host | families, "here")
     monkeypatch.setattr(os, "environ", variables | {"HOME": str(tmp_path)})
     assert forwarded_variables().keys() == wanted | families
