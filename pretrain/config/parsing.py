@@ -126,11 +126,6 @@ def _key_lines(path: Path, node: yaml.MappingNode, section: Any, prefix: str = "
     return lines
 
 
-def _open_prefixes(known: dict[str, Any]) -> tuple[str, ...]:
-    """Prefixes below which any key is allowed, because the setting is a dictionary."""
-    return tuple(f"{key}." for key, kind in known.items() if "dict[" in str(kind))
-
-
 def _keys(section: Any) -> dict[str, Any]:
     keys = {}
     for field in dataclasses.fields(section):
@@ -150,9 +145,10 @@ def _suggest_key(typed: str) -> str:
 def _remedy_for_flags(parser: ArgumentParser, arguments: Sequence[str]) -> str:
     keys = _keys(Experiment)
     known = {*keys, *(action.dest for action in parser._actions)}
+    dictionaries = tuple(f"{key}." for key, kind in keys.items() if "dict[" in str(kind))  # they allow any key
     for word in arguments:
         key = word.removeprefix("--").partition("=")[0].removesuffix("+")
-        if word.startswith("--") and key not in known and not key.startswith(_open_prefixes(keys)):
+        if word.startswith("--") and key not in known and not key.startswith(dictionaries):
             return _suggest_key(key)
     return f"`{parser.prog} --help` lists the settings."
 

@@ -1,7 +1,6 @@
 """Refusing settings that are out of range or contradict each other, before any work."""
 
-import functools
-from typing import Any
+from operator import attrgetter
 
 from pretrain.config.experiment import CompressConfig, Experiment, as_list
 from pretrain.config.objective_settings import refuse_keys, unused_keys
@@ -12,16 +11,13 @@ _EXCLUSIVE = (("steps", "epochs", "tokens"), ("batch.sequences", "batch.tokens")
 
 
 def validate(experiment: Experiment) -> None:
-    def value_of(key: str) -> Any:
-        return functools.reduce(getattr, key.split("."), experiment)
-
     check_ranges(experiment)
     refuse_keys(experiment.objective, unused_keys(experiment.objective.name))
     for keys in _EXCLUSIVE:
-        if len(given := [key for key in keys if value_of(key) is not None]) > 1:
+        if len(given := [key for key in keys if attrgetter(key)(experiment) is not None]) > 1:
             raise UserError(f"Both {given[0]} and {given[1]} are set.", f"Keep one: `--{given[0]} null` unsets it.")
     for key in ("batch.tokens", "batch.micro_tokens"):
-        if (value := value_of(key)) is not None and value < experiment.data.max_length:
+        if (value := attrgetter(key)(experiment)) is not None and value < experiment.data.max_length:
             raise UserError(f"{key} is {value}.", f"It must be at least data.max_length, {experiment.data.max_length}.")
     entries = len(as_list(experiment.data.train))
     if (weights := experiment.data.weights) is not None and len(weights) != entries:
@@ -29,7 +25,7 @@ def validate(experiment: Experiment) -> None:
     if experiment.tokenizer.target and experiment.objective.name != "mt":
         raise UserError("tokenizer.target is set, but only translation has a use for it.", "Set objective.name: mt.")
     for key in ("objective.segmenter", "data.words_column"):
-        if value_of(key) and experiment.objective.masking != "word":
+        if attrgetter(key)(experiment) and experiment.objective.masking != "word":
             raise UserError(f"{key} is set, but masking is not by word.", "Set objective.masking: word.")
     if experiment.objective.mask_share + experiment.objective.random_share > 1 + 1e-9:
         raise UserError("objective.mask_share and objective.random_share add up to more than 1.", "Lower one.")

@@ -67,11 +67,8 @@ class Console(logging.Handler):
             if self._bar:
                 self._terminal.print(text)
             else:
-                print(
-                    text.encode(self._terminal.encoding, "replace").decode(self._terminal.encoding),
-                    file=self._stream,
-                    flush=True,
-                )
+                encoding = self._terminal.encoding
+                print(text.encode(encoding, "replace").decode(encoding), file=self._stream, flush=True)
         except OSError:
             # The launcher may close our pipes before it signals. Python would fail on them again at exit.
             with suppress(OSError):

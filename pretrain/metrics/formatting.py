@@ -45,7 +45,7 @@ def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
 
     def padded(number: int, cell: str) -> str:
-        room = " " * (widths[number] - cell_len(cell))
-        return cell + room if number < text_columns else room + cell
+        padding = " " * (widths[number] - cell_len(cell))
+        return cell + padding if number < text_columns else padding + cell
 
     return "\n".join("  ".join(padded(*entry) for entry in enumerate(row)).rstrip() for row in cells)
