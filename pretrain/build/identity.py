@@ -122,8 +122,9 @@ def _identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict
 
 def _refuse_changes(identity: dict[str, Any], start: StartingPoint, stored: dict[str, Any], output: str | None) -> None:
     purpose, origin = str(start.restore), start.checkpoint.name if start.checkpoint else output
-    free = _FREE_IN_A_SECOND_STAGE if purpose == "weights" else []  # it may have a longer sequence length
-    now = identity | {"model": {} if start.has_only_compressed_model else _without(identity["model"], free)}
+    now = identity | {"model": {}} if start.has_only_compressed_model else identity
+    if purpose == "weights":  # a second stage may have a longer sequence length
+        now = now | {"model": _without(now["model"], _FREE_IN_A_SECOND_STAGE)}
     sections = [section for section in _COMPARED_SECTIONS[purpose] if section in now]
     if lines := [line for section in sections for line in _differences(section, stored.get(section, {}), now[section])]:
         raise UserError("\n".join([f"The experiment does not fit {origin}:", *lines[:6]]), _REMEDIES[purpose])

@@ -29,6 +29,7 @@ _SSH_FAILED = 255
 _SECONDS_TO_ANSWER = 120
 _SECONDS_TO_END = 10
 
+# Of the environment variables that are forwarded to the agents.
 _PREFIXES = tuple(
     """
     AWS_ AZURE_ CUBLAS_ CUDA_ DS_ FI_ FSSPEC_ GLOO_ GOOGLE_ HF_ MKL_ NCCL_ OMP_ PRETRAIN_ PYTHON PYTORCH_ RAYON_

@@ -20,10 +20,10 @@ from pretrain.training.state import Run, TrainerState
 
 
 def assemble_loop(
-    run: Run, engine: Engine, splitter: BatchSplitter, state: TrainerState, callbacks: Sequence[Callback]
+    run: Run, engine: Engine, splitter: BatchSplitter, state: TrainerState, first_rank_callbacks: Sequence[Callback]
 ) -> Loop:
     experiment = run.experiment
-    on_this_rank = callbacks if run.ranks.is_main else ()
+    on_this_rank = first_rank_callbacks if run.ranks.is_main else ()
     logging = MetricsLogging(run, engine, state, on_this_rank)
     checkpointing = Checkpointing(run, engine, state, logging, on_this_rank)
     on_every_rank = [
