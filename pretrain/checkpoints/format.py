@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,13 +27,6 @@ class DamagedCheckpoint(UserError):
     """Its files are not what was written."""
 
 
-@dataclass(frozen=True)
-class Manifest:
-    state: RunState
-    files: dict[str, dict[str, Any]]
-    """The size and the checksum of every other file, by name."""
-
-
 def manifest_for(state: RunState, files: dict[str, dict[str, Any]]) -> dict[str, Any]:
     content = {"format": FORMAT, "state": state.to_json(), "files": files}
     return content | {"checksum": digest(content)}
@@ -44,7 +36,8 @@ def describe_file(path: Path) -> dict[str, Any]:
     return {"bytes": current_status(path).st_size, "sha256": file_digest(path)}
 
 
-def read_manifest(content: bytes, name: str) -> Manifest:
+def read_manifest(content: bytes, name: str) -> tuple[RunState, dict[str, dict[str, Any]]]:
+    """The state, and the size and the checksum of every other file."""
     try:
         stored = json.loads(content)
         is_intact = stored.pop("checksum") == digest(stored)
@@ -53,15 +46,14 @@ def read_manifest(content: bytes, name: str) -> Manifest:
     if not is_intact:
         raise _damaged(name, f"{MANIFEST} is missing or altered")
     refuse_newer(name, stored["format"], FORMAT)
-    return Manifest(RunState.from_json(stored["state"], stored["format"]), stored["files"])
+    return RunState.from_json(stored["state"], stored["format"]), stored["files"]
 
 
 class Checkpoint:
     def __init__(self, path: Path, name: str | None = None) -> None:
         """`name` is what the user calls it, if `path` is a local copy."""
         self.path, self.name = path, name or str(path)
-        manifest = read_manifest(_manifest_bytes(path), self.name)
-        self.state, self._files = manifest.state, manifest.files
+        self.state, self._files = read_manifest(_manifest_bytes(path), self.name)
 
     @classmethod
     def open_verified(cls, path: Path, ranks: Ranks, name: str | None = None) -> "Checkpoint":

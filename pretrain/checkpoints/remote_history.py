@@ -87,11 +87,11 @@ class RemoteCheckpointHistory(CheckpointHistory):
         return self._missing_file(self._manifest(step), step)
 
     def _missing_file(self, manifest: bytes, step: int) -> str | None:
-        listed = read_manifest(manifest, self.name_of(step)).files
+        _, listed = read_manifest(manifest, self.name_of(step))
         return min(listed.keys() - set(self._files().get(step, ())), default=None)
 
     def _state(self, step: int) -> RunState:
-        return read_manifest(self._manifest(step), self.name_of(step)).state
+        return read_manifest(self._manifest(step), self.name_of(step))[0]
 
     def _remove(self, step: int) -> None:
         self._remote.remove([f"{_folder(step)}/{MANIFEST}"])

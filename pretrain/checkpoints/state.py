@@ -9,6 +9,10 @@ from pretrain.config.durations import Progress
 FORMAT = 2
 """Of both files. To change a stored key, raise it and add a step to `migrate_state`."""
 
+# Listed apart from the dataclasses, so that renaming a field cannot silently change what is stored.
+_KEYS = "identity updates next_lr loss_scale guard eval_loss best_eval_loss is_permanent".split()
+_PROGRESS_KEYS = "steps examples tokens source_tokens skipped_examples".split()
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunState:
@@ -34,45 +38,15 @@ class RunState:
 
     @property
     def is_compressing(self) -> bool:
-        """If so, the weights with stock names are no model by themselves: see `compress.merging.merge_checkpoint`."""
+        """If so, the weights with stock names are no model by themselves: see `compress.merging.merge`."""
         return bool(self.recorded("compress.width"))
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "progress": {
-                "steps": self.progress.steps,
-                "examples": self.progress.examples,
-                "tokens": self.progress.tokens,
-                "source_tokens": self.progress.source_tokens,
-                "skipped_examples": self.progress.skipped_examples,
-            },
-            "identity": self.identity,
-            "updates": self.updates,
-            "next_lr": self.next_lr,
-            "loss_scale": self.loss_scale,
-            "guard": self.guard,
-            "eval_loss": self.eval_loss,
-            "best_eval_loss": self.best_eval_loss,
-            "is_permanent": self.is_permanent,
-        }
+        progress = {key: getattr(self.progress, key) for key in _PROGRESS_KEYS}
+        return {"progress": progress} | {key: getattr(self, key) for key in _KEYS}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], version: int) -> "RunState":
         state = migrate_state(stored, version)
-        return cls(
-            progress=Progress(
-                steps=state["progress"]["steps"],
-                examples=state["progress"]["examples"],
-                tokens=state["progress"]["tokens"],
-                source_tokens=state["progress"]["source_tokens"],
-                skipped_examples=state["progress"]["skipped_examples"],
-            ),
-            identity=state["identity"],
-            updates=state["updates"],
-            next_lr=state["next_lr"],
-            loss_scale=state["loss_scale"],
-            guard=state["guard"],
-            eval_loss=state["eval_loss"],
-            best_eval_loss=state["best_eval_loss"],
-            is_permanent=state["is_permanent"],
-        )
+        progress = Progress(**{key: state["progress"][key] for key in _PROGRESS_KEYS})
+        return cls(progress=progress, **{key: state[key] for key in _KEYS})
