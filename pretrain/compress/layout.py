@@ -79,13 +79,9 @@ class Layout:
     @property
     def narrow_fields(self) -> dict[str, int]:
         config = self.config
-        return {
-            "hidden_size": self.width,
-            "num_attention_heads": config.num_attention_heads
-            if self.strategy == "dim"
-            else self.width // self.head_size,
-            "intermediate_size": max(1, round(config.intermediate_size * self.width / config.hidden_size)),
-        }
+        heads = config.num_attention_heads if self.strategy == "dim" else self.width // self.head_size
+        inner = max(1, round(config.intermediate_size * self.width / config.hidden_size))
+        return {"hidden_size": self.width, "num_attention_heads": heads, "intermediate_size": inner}
 
     def sides(self, module: str) -> tuple[str, str | None] | None:
         """The groups that a linear layer or a norm reads and writes. None for any other module."""

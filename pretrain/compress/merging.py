@@ -2,18 +2,15 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 import transformers
 from torch.nn import functional
 
-from pretrain.checkpoints.format import Checkpoint
 from pretrain.compress.channels import INPUT, OUTPUT, Channels, fold
 from pretrain.compress.layout import RESIDUAL, Layout
 from pretrain.engine.model_transform import Weights
-from pretrain.engine.state import WEIGHT
-from pretrain.errors import UserError
 
 GATE = "gate"
 """A checkpoint has `gate/GROUP` for each group of channels."""
@@ -31,39 +28,6 @@ def merge(layout: Layout, weights: Tensors, gates: Tensors) -> tuple[transformer
     # Training kept dividing the attention scores by the square root of the wide head size.
     factor = math.sqrt(config.hidden_size // config.num_attention_heads / layout.head_size)
     return config, {name: tensor * factor if ".query." in name else tensor for name, tensor in narrow.items()}
-
-
-def merge_checkpoint(checkpoint: Checkpoint) -> tuple[transformers.PreTrainedConfig, Weights]:
-    """For one whose state `is_compressing`. The wide weights and the compactors are read one module at a time."""
-    stored, weights, gates = (
-        checkpoint.state.recorded,
-        CheckpointTensors(checkpoint, WEIGHT),
-        CheckpointTensors(checkpoint, GATE),
-    )
-    config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
-    layout = Layout(config, stored("compress.width"), stored("compress.strategy")).for_parameters(weights)
-    if not is_narrow(layout, gates):
-        raise UserError(
-            f"{checkpoint.name} is of a model that is still being made narrower.", "Use a later checkpoint of that run."
-        )
-    return merge(layout, weights, gates)
-
-
-class CheckpointTensors(Tensors):
-    """A checkpoint's tensors of one kind, each read when it is asked for."""
-
-    def __init__(self, checkpoint: Checkpoint, kind: str) -> None:
-        self._checkpoint = checkpoint
-        self._keys = {key.removeprefix(f"{kind}/"): key for key in checkpoint.shapes if key.startswith(f"{kind}/")}
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._checkpoint.read_tensor(self._keys[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
 
 
 def is_narrow(layout: Layout, gates: Tensors) -> bool:

@@ -1,14 +1,19 @@
 """Our own runs and checkpoints, which convert to what the run would export at that step."""
 
 import functools
+from collections import UserDict
 from pathlib import Path
 from typing import Any
+
+import torch
+import transformers
 
 from pretrain.checkpoints.format import MANIFEST, Checkpoint
 from pretrain.checkpoints.history import CheckpointHistory
 from pretrain.checkpoints.run_marker import RunMarker
 from pretrain.checkpoints.state import RunState
-from pretrain.compress.merging import GATE, CheckpointTensors, merge_checkpoint
+from pretrain.compress.layout import Layout
+from pretrain.compress.merging import GATE, is_narrow, merge
 from pretrain.conversion.formats import huggingface
 from pretrain.conversion.model_config import Overrides, make_config
 from pretrain.conversion.sidecar_files import add_sidecars
@@ -65,8 +70,7 @@ def read(folder: Path, _tokenizer: Any = None) -> SourceModel:
 
 def read_checkpoint(checkpoint: Checkpoint) -> SourceModel:
     folder, state = checkpoint.path, checkpoint.state
-    source = SourceModel(folder, files=sorted(folder.iterdir()), has_own_config=True, is_exact=True)
-    source.run = state
+    source = SourceModel(folder, files=sorted(folder.iterdir()), has_own_config=True, is_exact=True, run=state)
     for key, shape in checkpoint.shapes.items():
         kind, _, name = key.partition("/")
         if kind == WEIGHT:
@@ -88,10 +92,25 @@ def read_checkpoint(checkpoint: Checkpoint) -> SourceModel:
     return source
 
 
+class _ReadOnAccess(UserDict):
+    """Holds lazy tensors and returns their values, so that merging has one wide module in memory at a time."""
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.data[name].read()
+
+
 def _merge_compactors(source: SourceModel, checkpoint: Checkpoint) -> None:
-    config, weights = merge_checkpoint(checkpoint)
+    prefix, recorded = f"{GATE}/", checkpoint.state.recorded
+    gates = {k.removeprefix(prefix): checkpoint.read_tensor(k) for k in checkpoint.shapes if k.startswith(prefix)}
+    wide = _ReadOnAccess({name: tensor for name, tensor in source.tensors.items() if tensor.name in checkpoint.shapes})
+    wide_config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+    layout = Layout(wide_config, recorded("compress.width"), recorded("compress.strategy")).for_parameters(wide)
+    if not is_narrow(layout, gates):
+        raise UserError(
+            f"{checkpoint.name} is of a model that is still being made narrower.", "Use a later checkpoint of that run."
+        )
+    config, weights = merge(layout, wide, gates)
     source.fields |= config.to_diff_dict() | {"architectures": source.fields["architectures"]}
-    gates = CheckpointTensors(checkpoint, GATE)
     source.channels = {name: checksum(gate) for name, gate in gates.items()}
     merged = [tensor.name for name, tensor in source.tensors.items() if name not in weights]
     source.dropped |= dict.fromkeys([*merged, *(f"{GATE}/{name}" for name in gates)], MERGED)
