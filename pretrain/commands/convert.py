@@ -1,7 +1,6 @@
 """Convert a checkpoint, ours or another program's. The source's format is detected."""
 
 import argparse
-import dataclasses
 import json
 import re
 from collections.abc import Sequence
@@ -50,10 +49,10 @@ def run(arguments: Sequence[str]) -> int:
     import torch  # here, so that --help stays fast
 
     from pretrain.conversion.model_config import Overrides
-    from pretrain.conversion.pipeline import convert
+    from pretrain.conversion.pipeline import as_text, convert
     from pretrain.conversion.writing import WriteOptions
 
     options = WriteOptions(getattr(torch, flags.dtype), flags.shard_size, flags.to, flags.overwrite)
     report = convert(flags.sources, flags.destination, Overrides(flags.overrides), flags.tokenizer, options)
-    print(json.dumps(dataclasses.asdict(report)) if flags.json else report.describe())
+    print(json.dumps(report) if flags.json else as_text(report))
     return 0

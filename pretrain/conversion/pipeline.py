@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,42 +23,10 @@ from pretrain.storage.remote import stage
 from pretrain.tokenization.tokenizer import load_tokenizer
 
 
-@dataclass(frozen=True, kw_only=True)
-class ConversionReport:
-    sources: list[dict[str, Any]]
-    """The `name` as given, the local `path` that was read, its `format`, and the `config` beside it, if any."""
-    destination: str
-    format: str
-    architecture: str
-    parameters: int
-    mapped: dict[str, str]
-    """The destination's name for each tensor of the source. Tied ones get the same."""
-    dropped: dict[str, str]
-    """Why each other tensor was dropped."""
-    missing: list[str]
-    notices: list[str]
-
-    def describe(self) -> str:
-        lines = []
-        for source in self.sources:
-            config = f", with {source['config']}" if source["config"] else ""
-            config = config.replace(f"{source['path']}/", "its ")
-            fetched = "" if Path(source["name"]).expanduser().exists() else f"{source['name']} from "
-            lines.append(f"Read {fetched}{source['path']}, {FORMATS[source['format']].title}{config}")
-        lines += [f"Tensors: {len(self.mapped):,} mapped, {len(self.dropped):,} dropped, {len(self.missing)} missing"]
-        for reason in dict.fromkeys(self.dropped.values()):
-            names = (name for name, why in self.dropped.items() if why == reason)
-            lines.append(f"  Dropped ({reason}): {abridged(names)}")
-        lines += [f"  Missing, so not written: {', '.join(self.missing)}"] * bool(self.missing)
-        lines += [f"Notice: {notice}" for notice in self.notices]
-        lines.append(f"Wrote and reloaded {self.destination}: {self.architecture}, {self.parameters:,} parameters")
-        return "\n".join(lines)
-
-
 def convert(
     names: Sequence[str], destination: str, overrides: Overrides, tokenizer_name: str | None, options: WriteOptions
-) -> ConversionReport:
-    """Several sources are averaged."""
+) -> dict[str, Any]:
+    """Several sources are averaged. Returns the report, whose keys `docs/conversion.md` lists."""
     target, cache = FORMATS[options.format], Cache(None)
     assert target.write, f"{options.format} is only read"
     named = [Path(name).expanduser() for name in (*names, tokenizer_name) if name]
@@ -82,24 +49,41 @@ def convert(
     if model.source.tokenizer is None:
         notices.append("The source has no tokenizer, so none is written. --tokenizer adds one.")
     mapped, dropped = _account(model, written, target.title)
-    return ConversionReport(
-        sources=[
+    return {
+        "sources": [
             {"name": redact(name), "path": str(s.path), "format": kind, "config": s.config_file and str(s.config_file)}
             for name, kind, s in zip(names, kinds, sources, strict=True)
         ],
-        destination=destination,
-        format=options.format,
-        architecture=model.class_name,
-        parameters=model.num_parameters,
-        mapped=mapped,
-        dropped=dropped,
-        missing=model.missing,
-        notices=notices,
-    )
+        "destination": destination,
+        "format": options.format,
+        "architecture": model.class_name,
+        "parameters": model.num_parameters,
+        "mapped": mapped,
+        "dropped": dropped,
+        "missing": model.missing,
+        "notices": notices,
+    }
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    lines, dropped, missing = [], report["dropped"], report["missing"]
+    for source in report["sources"]:
+        config = f", with {source['config']}" if source["config"] else ""
+        config = config.replace(f"{source['path']}/", "its ")
+        fetched = "" if Path(source["name"]).expanduser().exists() else f"{source['name']} from "
+        lines.append(f"Read {fetched}{source['path']}, {FORMATS[source['format']].title}{config}")
+    lines += [f"Tensors: {len(report['mapped']):,} mapped, {len(dropped):,} dropped, {len(missing)} missing"]
+    for reason in dict.fromkeys(dropped.values()):
+        names = (name for name, why in dropped.items() if why == reason)
+        lines.append(f"  Dropped ({reason}): {abridged(names)}")
+    lines += [f"  Missing, so not written: {', '.join(missing)}"] * bool(missing)
+    lines += [f"Notice: {notice}" for notice in report["notices"]]
+    lines.append("Wrote and reloaded {destination}: {architecture}, {parameters:,} parameters".format_map(report))
+    return "\n".join(lines)
 
 
 def _account(model: StockModel, written: Mapping[str, str], title: str) -> tuple[dict[str, str], dict[str, str]]:
-    """The report's `mapped` and `dropped`."""
+    """The destination's name for each tensor of the source (tied ones get the same), and why others were dropped."""
     targets, dropped = dict(model.mapped), dict(model.source.dropped)
     if generator := model.generator:
         folder = f"{GENERATOR}/" * (generator.source.path != model.source.path)
@@ -114,16 +98,13 @@ def _account(model: StockModel, written: Mapping[str, str], title: str) -> tuple
 def quiet_transformers() -> Iterator[None]:
     """Silence transformers, whose reports and progress bars would mention temporary folders and candidate classes."""
     logging = transformers.logging
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    # Saving would import DeepSpeed just to look for its wrapper. That is slow, prints, and selects a device.
-    hides_deepspeed = sys.modules.setdefault("deepspeed", None) is None  # type: ignore[arg-type]
-    try:
+    with ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled():
+            undo.callback(logging.enable_progress_bar)
+        logging.disable_progress_bar()
+        # Saving would import DeepSpeed just to look for its wrapper. That is slow, prints, and selects a device.
+        if sys.modules.setdefault("deepspeed", None) is None:  # type: ignore[arg-type]
+            undo.callback(sys.modules.pop, "deepspeed")
         yield
-    finally:
-        if hides_deepspeed:
-            del sys.modules["deepspeed"]
-        logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()

@@ -39,7 +39,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def read(folder: Path, _tokenizer: Any = None) -> SourceModel:
-    source = SourceModel(folder, files=_files_in(folder))
+    source = SourceModel(folder, files=_files_in(folder), dropped={"optimizer": OPTIMIZER_STATE})
     if odd := [file.name for file in source.files if _OTHER_PARALLELISM.search(file.name)]:
         raise UserError(
             f"{folder} holds {odd[0]}: the model is split by tensor, pipeline or expert parallelism.",
@@ -60,11 +60,10 @@ def read(folder: Path, _tokenizer: Any = None) -> SourceModel:
 
 
 def _read_stages_0_to_2(source: SourceModel) -> None:
-    """Stages 0 to 2. The model's file has every tensor, but rounded to the precision of training."""
+    """The model's file has every tensor, but rounded to the precision of training."""
     (state,) = _load_all(source.path, [_MODEL])
     module = named_tensors(state["module"], source.path / _MODEL)
     source.tensors = from_saved(module)
-    source.dropped["optimizer"] = OPTIMIZER_STATE
     if not state.get("param_shapes"):
         if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in module.values()):
             source.notices.append("This checkpoint names only its 16-bit weights, so those are converted.")
@@ -102,7 +101,6 @@ def _read_stage_3(source: SourceModel) -> None:
         tensors[name] = _joined(name, shape, [fragments], 0, math.prod(shape))
     tied = dict(state.get("shared_params") or {})
     source.tensors = tensors | {alias: replace(tensors[n], name=alias) for alias, n in tied.items() if n in tensors}
-    source.dropped["optimizer"] = OPTIMIZER_STATE
     source.dropped |= {name: "no rank saved its values" for name in state["module"] if name not in source.tensors}
 
 
