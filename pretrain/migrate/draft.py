@@ -5,7 +5,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 import yaml
@@ -19,12 +19,6 @@ from pretrain.storage.text import printable
 _PLAIN = re.compile(r"[A-Za-z][A-Za-z0-9_./-]*")
 
 
-@dataclass(frozen=True)
-class _Setting:
-    value: Any
-    comment: str = ""
-
-
 class ExperimentDraft:
     def __init__(self, title: str, table: Mapping[str, Flag], line: CommandLine) -> None:
         self._title, self._table, self.line = title, table, line
@@ -32,7 +26,8 @@ class ExperimentDraft:
         self.old = argparse.Namespace(**{name: flag.default for name, flag in table.items()} | self.given)
         self.from_file: set[str] = set()
         """Flags whose value is that of the old program's config file."""
-        self._sections: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
+        self._comments: dict[tuple[str, ...], str] = {}
         self._used: set[str] = set()
         self._ignored: dict[str, str] = {}
         if line.script.endswith(".sh"):
@@ -48,10 +43,11 @@ class ExperimentDraft:
         self._used.update(flags)
         cited = ", ".join(self._cite(name) for name in flags if self._is_worth_citing(name))
         *path, name = key.split(".")
-        section = self._sections
+        section = self.settings
         for part in path:
             section = section.setdefault(part, {})
-        section[name] = _Setting(value, ": ".join(filter(None, [cited, note])))
+        section[name] = value
+        self._comments[*path, name] = ": ".join(filter(None, [cited, note]))
 
     def copy(self, key: str, flag: str, note: str = "") -> None:
         self.set(key, getattr(self.old, flag), flag, note=note)
@@ -74,10 +70,6 @@ class ExperimentDraft:
         unused = [name for name in self.given if name not in self._used]
         return {f"--{name}": self._ignored.get(name, self._table[name].unused) for name in unused}
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        return _values(self._sections)
-
     def as_yaml(self) -> str:
         lines = [*_paragraph(f"Migrated from {self._title}. Start it with `pretrain launch --config FILE`.", "# ")]
         without_effect = [f"{flag}: {why}" for flag, why in self.without_effect.items()]
@@ -85,8 +77,22 @@ class ExperimentDraft:
             lines += ["#", f"# {heading}"] if notes else []
             lines += [line for note in notes for line in _paragraph(note, "# - ")]
         order = [field.name for field in fields(Experiment)]
-        ordered = {name: self._sections[name] for name in sorted(self._sections, key=order.index)}
-        return "\n".join([*lines, "", *_lines(ordered), ""])
+        ordered = {name: self.settings[name] for name in sorted(self.settings, key=order.index)}
+        return "\n".join([*lines, "", *self._lines(ordered), ""])
+
+    def _lines(self, section: Mapping[str, Any], *path: str) -> Iterator[str]:
+        indent = "  " * len(path)
+        for name, value in section.items():
+            start, note = f"{indent}{_inline(name)}:", self._comments.get((*path, name))
+            comment = f"  # {one_line(note)}" if note else ""
+            if isinstance(value, dict) and value:
+                yield start + comment
+                yield from self._lines(value, *path, name)
+            elif isinstance(value, list) and len(value) > 2:
+                yield start + comment
+                yield from (f"{indent}  - {_inline(item)}" for item in value)
+            else:
+                yield f"{start} {_inline(value)}{comment}"
 
     def _is_worth_citing(self, name: str) -> bool:
         return name in self.given or not any(getattr(self.old, name) is nothing for nothing in (None, False))
@@ -108,25 +114,6 @@ def one_line(text: str) -> str:
 def _paragraph(text: str, start: str) -> list[str]:
     wrapper = textwrap.TextWrapper(120, start, "#".ljust(len(start)), break_long_words=False, break_on_hyphens=False)
     return wrapper.wrap(one_line(text))
-
-
-def _values(section: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: entry.value if isinstance(entry, _Setting) else _values(entry) for name, entry in section.items()}
-
-
-def _lines(section: Mapping[str, Any], indent: str = "") -> Iterator[str]:
-    for name, entry in section.items():
-        setting = entry if isinstance(entry, _Setting) else _Setting(entry)
-        value, start = setting.value, f"{indent}{_inline(name)}:"
-        comment = f"  # {one_line(setting.comment)}" if setting.comment else ""
-        if isinstance(value, dict) and value:
-            yield start + comment
-            yield from _lines(value, indent + "  ")
-        elif isinstance(value, list) and len(value) > 2:
-            yield start + comment
-            yield from (f"{indent}  - {_inline(item)}" for item in value)
-        else:
-            yield f"{start} {_inline(value)}{comment}"
 
 
 def _inline(value: Any) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from pretrain.errors import look_up
 from pretrain.migrate.command_line import CommandLine
 from pretrain.migrate.draft import ExperimentDraft
 from pretrain.migrate.programs import cxrbert, gluon, oneflow, pregenerated, uer
@@ -12,4 +11,4 @@ PROGRAMS = {"cxrbert": cxrbert, "gluon": gluon, "oneflow": oneflow, "pregenerate
 
 
 def migrate(source: str, words: Sequence[str]) -> ExperimentDraft:
-    return look_up(PROGRAMS, source, "migrate").translate(CommandLine.of(words))
+    return PROGRAMS[source].translate(CommandLine.of(words))
