@@ -1,6 +1,6 @@
 """The report as one HTML page, without scripts, that loads nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib import resources
 from pathlib import Path
@@ -44,7 +44,7 @@ def _render(runs: Sequence[Run]) -> str:
     return environment.from_string(template).render(
         runs=runs,
         overview=summaries.overview(runs),
-        sections={title: list(filter(None, drawn)) for title, drawn in _sections(runs)},
+        sections={title: list(filter(None, drawn)) for title, drawn in _sections(runs).items()},
         frame=charts,
         phases=PHASES,
         time_fractions=[summaries.time_fractions(run) for run in runs],
@@ -54,18 +54,17 @@ def _render(runs: Sequence[Run]) -> str:
     )
 
 
-def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, list[Chart | None]]]:
-    yield "Training loss", [chart(runs, "loss", "loss", axis) for axis in _AXES]
+def _sections(runs: Sequence[Run]) -> dict[str, list[Chart | None]]:
     others = [chart(runs, key, key, "steps") for key in summaries.evaluation_keys(runs) if key != "eval_loss"]
-    yield "Validation", [chart(runs, "eval_loss", "eval_loss", axis) for axis in _AXES] + others
-    yield (
-        "Optimizer and throughput",
-        [
+    return {
+        "Training loss": [chart(runs, "loss", "loss", axis) for axis in _AXES],
+        "Validation": [chart(runs, "eval_loss", "eval_loss", axis) for axis in _AXES] + others,
+        "Optimizer and throughput": [
             chart(runs, "lr", "learning rate", "steps", from_zero=True),
             chart(runs, "grad_norm", "gradient norm", "steps"),
             chart(runs, "tokens_per_second", "throughput, tokens/s", "steps", from_zero=True),
         ],
-    )
+    }
 
 
 def _start_row(start: dict[str, Any]) -> list[str]:
