@@ -120,13 +120,18 @@ class StepBatch:
 
 
 class StepBatches:
-    """Builds the next step's batch while this one runs, and waits for it for `patience` seconds at most."""
+    """Builds the next step's batch while this one runs, and waits for it for `timeout_seconds` at most."""
 
     def __init__(
-        self, data: Data, config: BatchConfig, intervals: Intervals, splitter: BatchSplitter, patience: float
+        self, data: Data, config: BatchConfig, intervals: Intervals, splitter: BatchSplitter, timeout_seconds: float
     ) -> None:
         self._examples, self._order = data.train_examples, data.order
-        self._config, self._intervals, self._splitter, self._patience = config, intervals, splitter, patience
+        self._config, self._intervals, self._splitter, self._timeout_seconds = (
+            config,
+            intervals,
+            splitter,
+            timeout_seconds,
+        )
         self._after: Progress | None = None
         self._ahead: Future[StepBatch] | None = None
         self._seconds_waited = 0
@@ -145,9 +150,9 @@ class StepBatches:
         with building_together(self._splitter.ranks):
             if self._ahead and self._ahead.done():
                 self._ahead.result()
-            elif self._seconds_waited > self._patience:
+            elif self._seconds_waited > self._timeout_seconds:
                 raise RunFailed(
-                    f"The next batch was not built in {self._patience:g} s.",
+                    f"The next batch was not built in {self._timeout_seconds:g} s.",
                     "Check the disk that holds data.cache, then run the same command. hang_timeout sets the limit.",
                 )
 

@@ -64,6 +64,7 @@ def learn_classes(inputs: Inputs, ranks: Ranks = ALONE, show_progress: ShowProgr
         return inputs
     task, config = copy.copy(inputs.objective), copy.deepcopy(inputs.config)
     with ranks.together():
+        _probe_examples(inputs)  # only to report a mistake in its file before the long work
         sources = _tokenize(inputs, ranks, show_progress)
         _learn_labels(task, sources.train, inputs.files.cache)
         _refuse_single_texts_beside_pairs(sources)

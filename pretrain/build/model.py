@@ -47,12 +47,13 @@ class TrainableModel:
         return self.with_loss.model
 
 
-def prepare_model(settings: Settings, start: StartingPoint, inputs: Inputs, ranks: Ranks) -> TrainableModel:
+def prepare_model(
+    settings: Settings, start: StartingPoint, inputs: Inputs, transform: ModelTransform, ranks: Ranks
+) -> TrainableModel:
     experiment, engine, config = settings.experiment, settings.engine, settings.experiment.model
     with ranks.together():
         if experiment.tokenizer.adds_words and start.state and start.restore != "resume":
             raise UserError("Words cannot be added to a checkpoint.", "Start from the run's model/, in model.name.")
-        transform = choose_transform(experiment, start, inputs, ranks)
         stock = create_model(config, start, inputs, experiment.seed)
         check_length(stock, experiment.data.max_length)  # now with the real padding id
         untrained = untrained_tensors(stock)
@@ -68,9 +69,10 @@ def prepare_model(settings: Settings, start: StartingPoint, inputs: Inputs, rank
 def choose_transform(experiment: Experiment, start: StartingPoint, inputs: Inputs, ranks: Ranks) -> ModelTransform:
     if not experiment.compress.width or start.has_only_compressed_model:
         return ModelTransform()
-    compressor = Compressor(experiment.compress, inputs.config, experiment.optimizer.lr or 0.0, ranks)
-    if experiment.steps:
-        compressor.plan(experiment.steps)  # any other length is known in steps once the data has been read
+    with ranks.together():
+        compressor = Compressor(experiment.compress, inputs.config, experiment.optimizer.lr or 0.0, ranks)
+        if experiment.steps:
+            compressor.plan(experiment.steps)  # any other length is known in steps once the data has been read
     if not inputs.source.is_trained and not start.state:
         log.warning("compress.width is set, but %s has random weights: nothing is inherited", start.model_name)
     return compressor

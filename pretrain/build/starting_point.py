@@ -72,6 +72,7 @@ def resume_or_find_start(experiment: Experiment, folder: RunFolder, ranks: Ranks
         past = (folder.finished_state(), unchanged_sources(folder, experiment)) if ranks.is_main else (None, set())
     folder.check_mount(ranks)
     folder.check_shared(ranks)
+    check_cache_mount(experiment.data.cache, ranks)
     finished, unchanged = ranks.gather(past)[0]
     try:
         checkpoint = folder.history.newest_intact(ranks)
@@ -82,7 +83,6 @@ def resume_or_find_start(experiment: Experiment, folder: RunFolder, ranks: Ranks
         checkpoint = None
     if not checkpoint and not finished:
         return _refuse_half_a_model(find_start(experiment, ranks))
-    check_cache_mount(experiment.data.cache, ranks)
     with ranks.together():
         path, state = (checkpoint.path, checkpoint.state) if checkpoint else (folder.finished_model(), finished)
     # A resumed run needs neither the run nor the pretrained model that it started from, which may be gone.

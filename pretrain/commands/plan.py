@@ -8,14 +8,14 @@ from jsonargparse import ArgumentParser
 from pretrain.commands.flags import command_parser
 from pretrain.config.parsing import parse
 from pretrain.errors import UserError
-from pretrain.planning.devices import GPUS, PEAK_SHARE
+from pretrain.planning.devices import ASSUMED_MFU, GPUS
 
 
 def parser() -> ArgumentParser:
     flags = command_parser("pretrain plan", __doc__)
     flags.add_argument("--gpus", type=int, help="How many devices. Default: this machine's, or one of --gpu.")
     flags.add_argument("--gpu", type=str.lower, choices=[*GPUS, "cpu"], help="Default: this machine's device.")
-    flags.add_argument("--peak_share", type=float, default=PEAK_SHARE, help="The MFU to assume, from 0 to 1.")
+    flags.add_argument("--peak_share", type=float, default=ASSUMED_MFU, help="The MFU to assume, from 0 to 1.")
     return flags
 
 

@@ -12,8 +12,8 @@ from pretrain.errors import UserError, brief, refuse_newer
 
 FORMAT = 2
 
-# The keys that config.yaml and finetune.json store, by section. A test compares them with the experiment's. To rename
-# or remove one, raise the FORMAT of both files and add a step to `_migrate` here and in `finetuning/folder.py`.
+# The keys that config.yaml and finetune.json store, by section. A test compares them with the experiment's. To add,
+# rename or remove one, raise the FORMAT of both files and add a step to `_migrate` here and in `finetuning/folder.py`.
 _STORED = {
     "output": "",
     "seed": "",

@@ -33,8 +33,8 @@ _store: dist.Store | None = None
 _rendezvous_numbers = itertools.count(1)
 
 
-def join(device_setting: str, patience: float = 600) -> Ranks:
-    """`patience` is how many seconds the other ranks may take to arrive. Later calls reuse the process group."""
+def join(device_setting: str, timeout_seconds: float = 600) -> Ranks:
+    """`timeout_seconds` is how many seconds the other ranks may take to arrive. Later calls reuse the process group."""
     global _joined, _world
     placement, wants_gpu = Placement.of(os.environ), expects_gpu(device_setting)
     if _world is not dist.group.WORLD:  # the caller has destroyed or replaced it
@@ -43,8 +43,8 @@ def join(device_setting: str, patience: float = 600) -> Ranks:
         leave()
     if not _joined:
         if not dist.is_initialized():
-            _start_group(placement, "nccl" if wants_gpu and torch.cuda.is_available() else "gloo", patience)
-        _joined, _world = _find_ranks(placement, wants_gpu, patience), dist.group.WORLD
+            _start_group(placement, "nccl" if wants_gpu and torch.cuda.is_available() else "gloo", timeout_seconds)
+        _joined, _world = _find_ranks(placement, wants_gpu, timeout_seconds), dist.group.WORLD
     _configure_process(_joined, placement)
     return replace(_joined, heartbeat=Heartbeat())
 
@@ -56,8 +56,11 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-def _find_ranks(placement: Placement, wants_gpu: bool, patience: float) -> Ranks:
-    ranks, timeout = Ranks(dist.get_rank(), dist.get_world_size(), 1, torch.device("cpu")), timedelta(seconds=patience)
+def _find_ranks(placement: Placement, wants_gpu: bool, timeout_seconds: float) -> Ranks:
+    ranks, timeout = (
+        Ranks(dist.get_rank(), dist.get_world_size(), 1, torch.device("cpu")),
+        timedelta(seconds=timeout_seconds),
+    )
     with _connecting(placement):
         groups = [dist.new_group(backend="gloo", timeout=timeout) for _ in range(2 * (ranks.size > 1))]
         ranks = replace(ranks, cpu_group=groups[0], background_group=groups[1]) if groups else ranks
@@ -85,21 +88,24 @@ def _configure_process(ranks: Ranks, placement: Placement) -> None:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // ranks.local_size)))
 
 
-def _start_group(placement: Placement, backend: str, patience: float) -> None:
+def _start_group(placement: Placement, backend: str, timeout_seconds: float) -> None:
     global _store, _interface
     store: dist.Store
     if placement.size == 1:
         store, main_address = dist.HashStore(), "127.0.0.1"
     else:
-        _store, restarts = _store or _open_store(placement, patience), os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        _store, restarts = (
+            _store or _open_store(placement, timeout_seconds),
+            os.environ.get("TORCHELASTIC_RESTART_COUNT", 0),
+        )
         store = dist.PrefixStore(f"pretrain/{restarts}/{next(_rendezvous_numbers)}", _store)
         with _connecting(placement):
-            main_address = _rendezvous(store, placement, patience)
+            main_address = _rendezvous(store, placement, timeout_seconds)
     # By default, gloo listens wherever the host's own name points, which is often the loopback.
     if _interface := _interface_towards(main_address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface)
     with _connecting(placement):
-        timeout = COLLECTIVE_TIMEOUT if backend == "nccl" else timedelta(seconds=patience)
+        timeout = COLLECTIVE_TIMEOUT if backend == "nccl" else timedelta(seconds=timeout_seconds)
         dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.size, timeout=timeout)
     if backend == "gloo":
         dist.distributed_c10d._set_pg_timeout(COLLECTIVE_TIMEOUT)
@@ -117,13 +123,13 @@ def _connecting(placement: Placement) -> Iterator[None]:
         ) from error
 
 
-def _open_store(placement: Placement, patience: float) -> dist.Store:
+def _open_store(placement: Placement, timeout_seconds: float) -> dist.Store:
     is_server = placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     address, here = f"{placement.address}:{placement.port}", f"Rank {placement.rank} on {socket.gethostname()}"
     try:
         if not is_server:
-            _await_listener(placement, patience)
-        return _connect(placement, is_server, patience)
+            _await_listener(placement, timeout_seconds)
+        return _connect(placement, is_server, timeout_seconds)
     except (RuntimeError, OSError) as error:
         if _PORT_IN_USE in str(error):
             raise UserError(
@@ -131,15 +137,15 @@ def _open_store(placement: Placement, patience: float) -> dist.Store:
                 "Choose another, with --master_port or MASTER_PORT.",
             ) from error
         raise UserError(
-            f"{here} did not reach rank 0 at {address} in {patience:g} s: {brief(error)}",
+            f"{here} did not reach rank 0 at {address} in {timeout_seconds:g} s: {brief(error)}",
             "Check that rank 0 started, and MASTER_ADDR and the firewall. hang_timeout sets how long to wait.",
         ) from error
 
 
-def _connect(placement: Placement, is_server: bool, patience: float) -> dist.Store:
+def _connect(placement: Placement, is_server: bool, timeout_seconds: float) -> dist.Store:
     """The client waits forever if another program listens on the port."""
     outcome: Future[dist.Store] = Future()
-    timeout = timedelta(seconds=patience)
+    timeout = timedelta(seconds=timeout_seconds)
 
     def attempt() -> None:
         try:
@@ -149,33 +155,35 @@ def _connect(placement: Placement, is_server: bool, patience: float) -> dist.Sto
 
     threading.Thread(target=attempt, daemon=True).start()
     try:
-        return outcome.result(patience)
+        return outcome.result(timeout_seconds)
     except TimeoutError:
         raise OSError("something else answers there.") from None
 
 
-def _await_listener(placement: Placement, patience: float) -> None:
+def _await_listener(placement: Placement, timeout_seconds: float) -> None:
     """PyTorch's own client waits twice its timeout, cannot be interrupted, and fills the log with C++ stacks."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout_seconds
     while True:
         try:
-            return socket.create_connection((placement.address, placement.port), timeout=min(patience, 10)).close()
+            return socket.create_connection(
+                (placement.address, placement.port), timeout=min(timeout_seconds, 10)
+            ).close()
         except OSError:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
 
 
-def _rendezvous(store: dist.Store, placement: Placement, patience: float) -> str:
+def _rendezvous(store: dist.Store, placement: Placement, timeout_seconds: float) -> str:
     """Wait for all ranks. Returns rank 0's address as other hosts see it: on its own host it may be the loopback."""
     keys = [f"arrived/{rank}" for rank in range(placement.size)]
     store.set(keys[placement.rank], json.dumps(_resolve(placement.address)))
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout_seconds
     while not store.check(keys):
         if time.monotonic() > deadline:
             absent = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
             raise UserError(
-                f"Of {placement.size} ranks, these did not join in {patience:g} s: {', '.join(absent[:20])}.",
+                f"Of {placement.size} ranks, these did not join in {timeout_seconds:g} s: {', '.join(absent[:20])}.",
                 "Look at their hosts' logs, or run `pretrain doctor`. hang_timeout sets how long to wait.",
             )
         time.sleep(0.05)

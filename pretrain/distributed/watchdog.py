@@ -126,7 +126,7 @@ class _Watchdog:
         return f"No progress for {self._hang_timeout:g} s: {who}."
 
     def _end(self, verdict: str, is_stuck: bool = False) -> None:
-        self._ending.acquire()  # for good: one message is enough
+        self._ending.acquire()  # never released: one message is enough
         error = RankUnresponsive(verdict, "Run the command again to resume. hang_timeout sets the limit.")
         message = f"Error: {error}"
         with suppress(OSError, ValueError):

@@ -75,6 +75,6 @@ def load_trained_model(experiment: Experiment, start: StartingPoint, inputs: Inp
     if random := [key for key in own if not torch.allclose(own[key], other[key], 0, 0, equal_nan=True)]:
         raise UserError(
             f"{experiment.model.name} has no head for {experiment.objective.name}: {random[0]} would be random.",
-            "Name its own objective in objective.name, or judge it with `pretrain finetune`.",
+            "Name its own objective in objective.name, or train a head with `pretrain finetune`.",
         )
     return model

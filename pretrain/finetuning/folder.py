@@ -31,7 +31,9 @@ _MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin")
 def claim(output: Path, experiment: Experiment, json_file: DeepSpeedJson) -> None:
     names = significant_names(output)
     if names and FINETUNING not in names:
-        raise UserError(f"output: {output} holds {names[0]}, and is no fine-tuning's.", "Choose a new or empty folder.")
+        raise UserError(
+            f"output: {output} holds {names[0]}, and is not a fine-tuning's folder.", "Choose a new or empty folder."
+        )
     settings, contents = _settings(experiment, json_file), _contents(experiment)
     if any(name.startswith("seed-") for name in names):
         stored_settings, stored_contents = _read(output / FINETUNING)

@@ -101,7 +101,7 @@ class _Sender:
                 is_failing = False
             except Exception as error:  # noqa: BLE001  each client has errors of its own
                 if not is_failing:
-                    log.warning("%s failed, and will be tried again. The run goes on. %s", self._key, brief(error))
+                    log.warning("%s failed, and will be tried again. The run continues. %s", self._key, brief(error))
                 is_failing = True
             if outcome:
                 return

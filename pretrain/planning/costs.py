@@ -41,7 +41,7 @@ def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float)
     resolved = resolve(experiment, machine.ranks, machine.fastest)
     experiment, settings = resolved.experiment, resolved.engine
     with Console(sys.stderr), tempfile.TemporaryDirectory() as scratch:
-        logging.getLogger("pretrain").setLevel(logging.WARNING)  # progress on a sample is no news
+        logging.getLogger("pretrain").setLevel(logging.WARNING)  # progress on a sample would mislead
         experiment, notes = _without_future_checkpoint(experiment)
         start = find_start(experiment)
         data = survey(experiment, start, Path(scratch))

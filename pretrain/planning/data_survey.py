@@ -65,7 +65,8 @@ def survey(experiment: Experiment, start: StartingPoint, scratch: Path) -> Surve
     except (_NotCached, UserError):  # such as a disk without room for the tokens. A wrong setting comes up again.
         if is_small:
             raise
-    options = ReadOptions.of(data, find_objective(experiment.objective.name).needs.column)
+    needs = find_objective(experiment.objective.name).needs
+    options = ReadOptions.of(data, needs.column, needs.label_kind)
     sample, fractions = copy.deepcopy(experiment), []
     sample.data.train, sample.data.holdout, sample.data.cache = [], 0.0, str(scratch / "cache")
     try:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-PEAK_SHARE = 0.35
+ASSUMED_MFU = 0.35
 GPUS_PER_HOST = 8
 NETWORK_BYTES_PER_SECOND = 12.5e9
 """For each GPU, between hosts: 100 Gbit/s."""

@@ -34,6 +34,6 @@ def assemble_loop(
         checkpointing,
         Stopping(run, state, on_this_rank),
     ]
-    patience = hang_seconds(experiment.hang_timeout) if is_launched(run.ranks) else math.inf
-    batches = StepBatches(run.data, experiment.batch, run.timeline.intervals, splitter, patience)
+    timeout_seconds = hang_seconds(experiment.hang_timeout) if is_launched(run.ranks) else math.inf
+    batches = StepBatches(run.data, experiment.batch, run.timeline.intervals, splitter, timeout_seconds)
     return Loop(run, engine, batches, state, on_every_rank)

@@ -10,11 +10,12 @@ from pretrain.build.identity import check_compatibility
 from pretrain.build.inputs import resolve_inputs
 from pretrain.build.job import check_experiment, join_job
 from pretrain.build.micro_batch_size import choose_splitter
-from pretrain.build.model import prepare_model
+from pretrain.build.model import choose_transform, prepare_model
 from pretrain.build.settings import agree_on_settings
 from pretrain.build.starting_point import resume_or_find_start
 from pretrain.build.timeline import plan_timeline
 from pretrain.config.experiment import Experiment
+from pretrain.distributed.gpus import warn_of_idle_gpus
 from pretrain.metrics.callback import Callback
 from pretrain.training.assembly import assemble_loop
 from pretrain.training.export import export_model
@@ -35,15 +36,17 @@ def train(experiment: Experiment, callbacks: Sequence[Callback] = ()) -> Result:
     ):
         # The quick checks come first, and nothing is written to the output until all of this has succeeded.
         ranks = job.ranks
+        warn_of_idle_gpus(ranks)
         settings = agree_on_settings(experiment, ranks)
         start = resume_or_find_start(settings.experiment, folder, ranks)
         inputs = resolve_inputs(settings.experiment, start, ranks)
         check_compatibility(settings, start, inputs, None, ranks)
+        transform = choose_transform(settings.experiment, start, inputs, ranks)
         inputs = learn_classes(inputs, ranks)
-        model = prepare_model(settings, start, inputs, ranks)
+        model = prepare_model(settings, start, inputs, transform, ranks)
         data = load_data(settings.experiment, inputs, ranks)
         identity = check_compatibility(settings, start, inputs, data, ranks)
-        timeline = plan_timeline(settings, data, model.transform)
+        timeline = plan_timeline(settings, data, transform)
         limit = timeline.intervals.time_limit.amount
         stop_requests = StopRequests(started + limit if limit else None)
         run = Run(ranks, job.console, folder, settings, start, inputs, model, data, identity, timeline, stop_requests)

@@ -6,7 +6,6 @@ import torch
 
 from pretrain.build.batches import BatchSplitter
 from pretrain.distributed import Ranks
-from pretrain.distributed.gpus import warn_of_idle_gpus
 from pretrain.errors import redact
 from pretrain.preparation.description import source_rows
 from pretrain.training.state import Run
@@ -47,7 +46,6 @@ def log_summary(run: Run, splitter: BatchSplitter) -> None:
         "Output": str(experiment.output),
     }
     log.info("%s", "\n".join(f"{name:<10} {text}" for name, text in rows.items()))
-    warn_of_idle_gpus(run.ranks)
 
 
 def _hardware(ranks: Ranks) -> str:

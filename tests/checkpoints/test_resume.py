@@ -13,6 +13,8 @@ from pretrain.storage.cache import digest
 from tests.support.faults import spoiled
 from tests.support.workspace import PIECES, SHAPE, StopAfter, engine_json, make_documents, snapshot, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 DROPOUT = {"model__overrides": SHAPE}
 
 

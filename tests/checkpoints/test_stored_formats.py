@@ -20,6 +20,8 @@ from pretrain.finetuning.folder import claim
 from pretrain.main import main
 from pretrain.storage.cache import digest
 
+pytestmark = pytest.mark.slow
+
 RELEASE = Path(__file__).with_name("release_492b465")
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
 WRITTEN_IN = "/tmp/pretrain-fixtures"

@@ -153,7 +153,9 @@ def test_under_the_launcher_a_mistake_is_printed_once_with_status_2(workspace):
 @pytest.mark.integration
 def test_installed_from_a_wheel_it_trains_in_another_folder_with_shipped_files(workspace):
     source, site = workspace.folder / "source", workspace.folder / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    generated = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__")
+    outputs = {str(ROOT): {"runs", "build"}}  # the package has folders of these names too
+    shutil.copytree(ROOT, source, ignore=lambda at, names: generated(at, names) | outputs.get(str(at), set()))
     built = run([BIN / "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source])
     assert built.returncode == 0, built.stdout
     modules = [{path.relative_to(root) for path in (root / "pretrain").rglob("*.py")} for root in (site, ROOT)]

@@ -19,6 +19,8 @@ import pretrain
 from pretrain.main import main
 from tests.support.workspace import PIECES, ROOT, SHAPE, WORDS, make_documents
 
+pytestmark = pytest.mark.slow
+
 GUIDES = ROOT / "docs/guides"
 HUB_ID = "google-bert/bert-base-uncased"
 STEPS = 10

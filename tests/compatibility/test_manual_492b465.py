@@ -22,6 +22,8 @@ from pretrain.config.validation import validate
 from pretrain.main import main
 from tests.support.workspace import PIECES, ROOT, SHAPE, make_documents, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 MANUAL = Path(__file__).with_name("manual_492b465.txt").read_text()
 PAGES = dict(re.findall(r"(?ms)^=== (\w+)\n(.*?)(?=^===|\Z)", MANUAL))
 HUB_MODEL = "google-bert/bert-base-uncased"

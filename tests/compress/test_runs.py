@@ -17,6 +17,8 @@ from tests.support.objectives import settings_for
 from tests.support.processes import Job
 from tests.support.workspace import NO_DROPOUT, SHAPE, StopAfter, engine_json
 
+pytestmark = pytest.mark.slow
+
 WIDE = SHAPE | NO_DROPOUT | {"hidden_size": 32, "initializer_range": 0.2}
 # Channels are marked in steps 1 to 4, and each takes three steps to go.
 SHORT = {"steps": 8, "compress__width": 12, "compress__every": 1 / 32, "compress__penalty": 1 / 12}

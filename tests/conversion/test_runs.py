@@ -22,6 +22,8 @@ from tests.conversion.producers import (
 from tests.support.objectives import settings_for, small
 from tests.support.workspace import PIECES, ROOT, StopAfter, snapshot
 
+pytestmark = pytest.mark.slow
+
 TWO_RANKS = ROOT / "tests" / "checkpoints" / "format1" / "run"
 
 

@@ -15,6 +15,8 @@ from tests.support.reference import train_plainly
 from tests.support.stages import data_of
 from tests.support.workspace import PIECES
 
+pytestmark = pytest.mark.slow
+
 PAIRS = make_pairs()
 SAMPLES = """epochs/epoch_0.json epochs/epoch_1.json gluon/part-000.npz gluon/py2-uncompressed.npz ofrecord/part-0
     ofrecord/part-1 tfrecord/tf_examples.tfrecord hdf5/books_training_0.hdf5""".split()

@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +15,18 @@ from filelock import FileLock
 
 import pretrain
 from pretrain import UserError
+from pretrain.build.data import load_data
 from pretrain.data.readers import base, plain_text
 from pretrain.data.store import sharding, tokenizing
 from pretrain.data.store.shard import Shard
 from pretrain.data.store.tokenizing import TextEncoder
 from pretrain.data.stream.order import Stream
+from pretrain.distributed import ALONE, Ranks
 from pretrain.main import main
 from pretrain.storage import cache
 from tests.support.corpora import EXAMPLE_FILES, TEXT_FILES, documents_of, make_pairs, write_file
 from tests.support.processes import Job
-from tests.support.stages import inputs_of
+from tests.support.stages import data_of, inputs_of
 from tests.support.workspace import PIECES, make_documents, write_jsonl
 
 
@@ -40,10 +43,6 @@ def encoded(monkeypatch):
     return batches
 
 
-def inputs(workspace, **settings):
-    return inputs_of(workspace.experiment(**settings))
-
-
 @pytest.mark.parametrize("one_line", [False, True])
 @pytest.mark.parametrize("caches", ["aaa", "aab"])
 def test_ranks_divide_one_file_and_get_the_store_of_one_process(workspace, encoded, monkeypatch, caches, one_line):
@@ -52,7 +51,7 @@ def test_ranks_divide_one_file_and_get_the_store_of_one_process(workspace, encod
         "data__train": write_file(workspace.folder / "a.txt", TEXT_FILES["a.txt"](texts)),
         "objective__name": "bert",
     }
-    (alone,) = inputs(workspace, **settings).read_data().whole.shards
+    (alone,) = data_of(workspace.experiment(**settings)).whole.shards
     once = len(encoded)
     # No rank may finish its first piece until each has one.
     all_at_work, waited, real = threading.Barrier(3), set(), TextEncoder.encode
@@ -64,9 +63,12 @@ def test_ranks_divide_one_file_and_get_the_store_of_one_process(workspace, encod
         return real(self, batches)
 
     monkeypatch.setattr(TextEncoder, "encode", encode)
-    ranks = [inputs(workspace, **settings, data__cache=workspace.folder / name) for name in caches]
+    experiments = [workspace.experiment(**settings, data__cache=workspace.folder / name) for name in caches]
+    # Threads stand for the ranks, which divide this work without communicating.
+    monkeypatch.setattr(Ranks, "gather", lambda ranks, value: [value] * ranks.size)
+    work = [(one, inputs_of(one), replace(ALONE, rank=rank, size=3)) for rank, one in enumerate(experiments)]
     with ThreadPoolExecutor(3) as pool:
-        corpora = list(pool.map(lambda rank: ranks[rank].read_data(rank, 3).whole, range(3)))
+        corpora = list(pool.map(lambda arguments: load_data(*arguments).whole, work))
     assert {corpus.shards[0].path.read_bytes() for corpus in corpora} == {alone.path.read_bytes()}
     assert len(encoded) == once * (1 + len(set(caches)))
     stock = transformers.BertTokenizer(str(workspace.vocabulary))
@@ -219,14 +221,14 @@ def test_a_store_that_does_not_fit_is_refused(workspace):
 def test_stores_of_format_1_open(workspace):
     """`text` is of make_documents(5), and `examples` of make_pairs(4). They must never be regenerated."""
     folder, settings = Path(__file__).with_name("format1"), {"tokenizer__name": None, "objective__name": "bert"}
-    text = inputs(workspace, data__train=folder / "text", **settings).read_data().whole
+    text = data_of(workspace.experiment(data__train=folder / "text", **settings)).whole
     assert [" ".join(PIECES[token] for token in one) for one in documents_of(text)] == [
         one.replace("\n", " ") for one in make_documents(5)
     ]
     assert text.sentence_count == sum(one.count(".") for one in make_documents(5))
-    examples = (
-        inputs(workspace, data__train=folder / "examples", data__holdout=0, **settings).read_data().train_examples
-    )
+    examples = data_of(
+        workspace.experiment(data__train=folder / "examples", data__holdout=0, **settings)
+    ).train_examples
     for index, (ids, positions, labels, second, label) in enumerate(make_pairs(4)):
         example = examples.build(index, 0)
         assert [list(example.input_ids), *map(list, example.targets["mlm"])] == [ids, positions, labels]
@@ -238,7 +240,7 @@ def test_cache_keys_and_shards_are_those_of_release_492b465(workspace):
     path = write_file(workspace.folder / "dataset.pt", EXAMPLE_FILES["dataset.pt"](make_pairs(4)))
     found = {}
     for train in (workspace.corpus, path):
-        (shard,) = inputs(workspace, data__train=train, objective__name="bert").read_data().whole.shards
+        (shard,) = data_of(workspace.experiment(data__train=train, objective__name="bert")).whole.shards
         found[shard.path.name] = shard.footer_digest, shard.made_for
     assert found == {
         "b7a543f525ef3c399d549d47ee73ccd8": ("4c05bd61770a30e5de17b1d0fed524ef", None),
@@ -282,7 +284,7 @@ def test_text_stays_text_on_the_terminal_and_out_of_the_log(workspace, capsys):
 
 
 def test_short_documents_need_no_index_however_many(workspace):
-    data = inputs(workspace, data__max_length=128, data__holdout=0).read_data()
+    data = data_of(workspace.experiment(data__max_length=128, data__holdout=0))
     assert not (workspace.folder / "cache/indexes").exists()
     assert len(data.train_examples) == len(workspace.documents)
     index, epoch = Stream(60, 1).at(0)

@@ -26,6 +26,8 @@ from tests.support.scarcity import always_measure
 from tests.support.scorers import VOCABULARY
 from tests.support.workspace import NO_DROPOUT, engine_json
 
+pytestmark = pytest.mark.slow
+
 
 def saved_for_backward(preset, name, rows, length):
     """The bytes of the distinct storages that autograd saves on plain `meta`, in bf16."""

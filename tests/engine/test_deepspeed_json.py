@@ -16,6 +16,8 @@ from pretrain.engine.state import find_partitions
 from pretrain.storage.shipped import shipped
 from tests.support.workspace import engine_json
 
+pytestmark = pytest.mark.slow
+
 UNSET = {"steps": None, "batch__sequences": None, "optimizer__lr": None}
 # As the guides of transformers have it.
 ALL_AUTO = {

@@ -16,6 +16,8 @@ from tests.support.reference import train_plainly
 from tests.support.stages import inputs_of
 from tests.support.workspace import NO_DROPOUT, SHAPE, StopAfter, engine_json
 
+pytestmark = pytest.mark.slow
+
 SGD = {"optimizer__name": "sgd", "optimizer__lr": 0.1, "schedule__warmup": 0}
 
 

@@ -24,6 +24,8 @@ from pretrain.engine.process_state import preserved_process
 from tests.support.processes import Job
 from tests.support.workspace import engine_json
 
+pytestmark = pytest.mark.slow
+
 
 def snapshot():
     for thread in threading.enumerate():

@@ -12,6 +12,8 @@ from pretrain.main import main
 from tests.support.objectives import settings_for
 from tests.support.workspace import NO_DROPOUT, SHAPE, engine_json
 
+pytestmark = pytest.mark.slow
+
 WIDE = {"model__overrides": SHAPE | NO_DROPOUT | {"hidden_size": 64, "intermediate_size": 512}, "steps": 2}
 ONE_MATRIX = 64 * 512 * 2
 """The bytes of one of the model's four largest weights, in bf16."""

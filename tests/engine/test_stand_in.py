@@ -16,6 +16,8 @@ from tests.support.objectives import settings_for
 from tests.support.stand_in import MixedDevices, StandIn, engine_on_stand_in
 from tests.support.workspace import NO_DROPOUT, PIECES, engine_json
 
+pytestmark = pytest.mark.slow
+
 ONCE_A_STEP = {"item in Engine._update_unsharded": 1, "tolist in Engine.step": 1}
 # The families that run padded ask once in a pass whether any row has padding. DeBERTa copies a number instead.
 HAS_PADDING = ("item in _ignore_bidirectional_mask_sdpa", "item in _ignore_causal_mask_sdpa")

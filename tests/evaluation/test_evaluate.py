@@ -15,6 +15,8 @@ from tests.support.reference import padded
 from tests.support.stages import data_of
 from tests.support.workspace import PIECES, SHAPE, engine_json, make_documents, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def trained(module_workspace):

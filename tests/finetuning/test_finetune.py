@@ -16,6 +16,8 @@ from tests.support.labelled import write_labelled
 from tests.support.stages import data_of, inputs_of
 from tests.support.workspace import PIECES, SHAPE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pretrained(module_workspace):
@@ -176,7 +178,7 @@ def test_cut_records_are_counted(workspace, capsys):
         ("text,label\nban,0\nbat,1\n", "", ["--start.checkpoint=other"], "starts from MODEL"),
         ("text,label\nban,0\nbat,1\n", "", ["--data.text_column=query"], "no column 'query'"),
         ("text,label\nban,0\nbat,1\n", "", ["--objective.name=mlm"], "Use cls, regression or tagging"),
-        ("text,label\nban,0\nbat,1\n", "", ["--output=."], "is no fine-tuning's"),
+        ("text,label\nban,0\nbat,1\n", "", ["--output=."], "is not a fine-tuning's"),
     ],
 )
 def test_a_file_that_cannot_be_learnt_is_refused(workspace, monkeypatch, train, test, flags, message):

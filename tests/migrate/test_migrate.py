@@ -15,6 +15,8 @@ from pretrain.engine.schedules import Schedule
 from pretrain.main import main
 from pretrain.migrate.programs import PROGRAMS, migrate
 
+pytestmark = pytest.mark.slow
+
 HEADINGS = {"Med-UniC": "cxrbert", "GluonNLP": "gluon", "pytorch": "pregenerated", "OneFlow": "oneflow", "UER": "uer"}
 # Between them, these switch on everything that another flag depends on.
 CONTEXTS = {

@@ -9,6 +9,8 @@ import transformers
 from pretrain.main import main
 from tests.support.workspace import PIECES, SHAPE
 
+pytestmark = pytest.mark.slow
+
 
 def train(workspace, capsys, source, line, *flags):
     """Returns the exported model's config."""

@@ -10,6 +10,8 @@ from pretrain.tokenization.added_words import extend_tokenizer
 from tests.support.objectives import small
 from tests.support.workspace import PIECES, SHAPE, StopAfter, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 WORDS = "bert.embeddings.word_embeddings.weight"
 
 

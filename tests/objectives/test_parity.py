@@ -15,6 +15,8 @@ from tests.support.objectives import settings_for, stock_loss
 from tests.support.processes import train_on_two_ranks
 from tests.support.workspace import engine_json
 
+pytestmark = pytest.mark.slow
+
 PACKED = ["bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "modernbert"]
 PADDED = ["prenorm-bert", "deberta-v2"]
 CASES = [

@@ -17,6 +17,8 @@ from tests.support.objectives import settings_for, small, stock_loss
 from tests.support.stages import data_of, inputs_of
 from tests.support.workspace import PIECES, ROOT, WORDS, StopAfter, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 AUTO = {
     **dict.fromkeys(["mlm", "cls_mlm", "prefixlm"], transformers.AutoModelForMaskedLM),
     **dict.fromkeys(["bert", "albert", "electra"], transformers.AutoModelForPreTraining),

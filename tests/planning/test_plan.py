@@ -15,6 +15,8 @@ from pretrain.main import main
 from pretrain.planning import samples
 from tests.support.workspace import SHAPE, make_documents, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def planned(capsys):
@@ -134,6 +136,24 @@ def test_a_large_corpus_is_sampled_until_it_is_prepared(workspace, planned, monk
     prepared = pretrain.prepare(workspace.experiment(**settings))
     counted = planned(*workspace.flags(**settings), "--gpu=a100")
     assert counted["data"] == "counted" and prepared.tokens < counted["tokens"] < 1.2 * prepared.tokens
+    assert sampled["tokens"] == pytest.approx(counted["tokens"], rel=0.15)
+
+
+@pytest.mark.parametrize("objective", ["tagging", "regression"])
+def test_so_is_a_large_labelled_file(workspace, planned, monkeypatch, objective):
+    monkeypatch.setattr(samples, "SAMPLE_CHARACTERS", 40_000)
+    texts = [text.split() for text in make_documents(3000)]
+    if objective == "tagging":
+        lines = ("".join(f"{word} {'B-X' if word[0] == 'b' else 'O'}\n" for word in words) for words in texts)
+        (train := workspace.folder / "train.conll").write_text("\n".join(lines))
+    else:
+        records = [{"text": " ".join(words), "label": len(words) / 7} for words in texts]
+        (train := workspace.folder / "train.json").write_text(json.dumps(records))
+    settings = {"data__train": train, "objective__name": objective, "data__holdout": 0, "steps": None}
+    sampled = planned(*workspace.flags(**settings), "--gpu=a100")
+    pretrain.prepare(workspace.experiment(**settings))
+    counted = planned(*workspace.flags(**settings), "--gpu=a100")
+    assert (sampled["data"], counted["data"]) == ("sampled", "counted"), sampled["assumptions"]
     assert sampled["tokens"] == pytest.approx(counted["tokens"], rel=0.15)
 
 

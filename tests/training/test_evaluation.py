@@ -17,6 +17,8 @@ from tests.support.objectives import small
 from tests.support.stages import data_of
 from tests.support.workspace import SHAPE, StopAfter, engine_json, make_documents, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 def test_named_sets_are_scored_apart_from_step_0_at_their_own_rate(workspace, monkeypatch):
     monkeypatch.chdir(workspace.folder)

@@ -198,7 +198,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(workspace, name):
 
 
 def test_running_out_of_memory_names_the_remedy(workspace, monkeypatch):
-    monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda _, x: torch.empty(1 << 60) if x.requires_grad else x)
+    monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda norm, x: torch.empty(1 << 60) if norm.training else x)
     with pytest.raises(UserError, match=r"(?s)Out of memory.*batch\.micro_tokens"):
         workspace.train()
 

@@ -22,6 +22,8 @@ from tests.support.scarcity import always_measure, limit_memory_of_rank_1
 from tests.support.scorers import make_examples, make_model_with_loss
 from tests.support.workspace import NO_DROPOUT, PIECES, SHAPE, engine_json
 
+pytestmark = pytest.mark.slow
+
 # About 250 kB a token, for little work.
 HUNGRY = {"model__overrides": SHAPE | NO_DROPOUT | {"hidden_size": 8, "intermediate_size": 16384}, "steps": 2}
 

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pretrain.config.durations import Duration, Progress
 from pretrain.distributed import Ranks
@@ -28,6 +28,8 @@ class Step:
     result: StepResult
     is_logged: bool
     is_last: bool
+    extra_metrics: dict[str, float] = field(default_factory=dict)
+    """For the step's line of metrics.jsonl. A callback that comes before `MetricsLogging` may add to them."""
 
     def completes(self, interval: Duration) -> bool:
         return interval.recurs_between(self.before, self.after)

@@ -47,6 +47,7 @@ class MetricsLogging(EveryRankCallback):
             "tokens": progress.tokens,
             "epoch": self._run.data.order.epochs_at(progress.position),
             **self._by_source(progress),
+            **step.extra_metrics,
             **self._run.model.transform.metrics(self._engine.state),
             **{f"{part}_seconds": self._state.seconds.pop(part, 0.0) / self._timed_steps for part in PHASES},
             "tokens_per_second": throughput,

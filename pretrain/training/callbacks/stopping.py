@@ -23,7 +23,7 @@ class Stopping(EveryRankCallback):
 
     def on_votes(self, votes: Vote) -> None:
         if Vote.STOP in votes:
-            self._state.stop_reason = next(filter(None, self._run.ranks.gather(self._own_reason)))
+            self._state.stop_reason = next(filter(None, self._run.ranks.gather(self._own_reason)), "a callback")
 
     def on_train_end(self) -> None:
         if reason := self._state.stop_reason:
