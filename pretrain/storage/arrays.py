@@ -53,6 +53,8 @@ class FileArray:
         self._file, self._dtype, self._start, self._count = file, np.dtype(dtype), start, count
         self._is_small = count * self._dtype.itemsize <= _BYTES_KEPT_IN_MEMORY
         self._page_starts: dict[int, int] = {}
+        self._searched: tuple[int, np.ndarray] = 0, np.empty(0, self._dtype)
+        """The last page that was searched, and where it begins. The next search or slice is mostly within it."""
 
     def __len__(self) -> int:
         return self._count
@@ -61,15 +63,22 @@ class FileArray:
         if self._is_small:
             return self._in_memory[span]
         begin, end, _ = span.indices(self._count)
+        first, page = self._searched
+        if first <= begin <= end <= first + len(page):
+            return page[begin - first : end - first]
         return self._read(begin, max(begin, end))
 
     def count_below(self, value: int) -> int:
         """How many values of a sorted array are less than `value`."""
         if self._is_small:
             return int(self._in_memory.searchsorted(value))
-        pages = range(_PAGE_VALUES, self._count, _PAGE_VALUES)
-        begin = _PAGE_VALUES * bisect_left(pages, value, key=self._value_at)
-        return begin + int(self[begin : begin + _PAGE_VALUES].searchsorted(value))
+        first, page = self._searched
+        if not 0 < (index := int(page.searchsorted(value))) < len(page):
+            pages = range(_PAGE_VALUES, self._count, _PAGE_VALUES)
+            first = _PAGE_VALUES * bisect_left(pages, value, key=self._value_at)
+            page = self._read(first, min(first + _PAGE_VALUES, self._count))
+            self._searched, index = (first, page), int(page.searchsorted(value))
+        return first + index
 
     @cached_property
     def _in_memory(self) -> np.ndarray:

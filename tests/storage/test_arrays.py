@@ -19,7 +19,9 @@ def test_slices_and_searches_are_numpys(tmp_path, count):
     for begin, end in rng.integers(-count - 2, count + 2, (200, 2)).tolist():
         np.testing.assert_array_equal(array[begin:end], values[begin:end])
     for value in {-1, 0, *values[::256], *(values[::256] + 1), *values[-1:], *(values[-1:] + 1)}:
-        assert array.count_below(value) == values.searchsorted(value)
+        for near in (value, value + 1, value + 900):
+            assert array.count_below(near) == (at := values.searchsorted(near))
+            np.testing.assert_array_equal(array[at : at + 5], values[at : at + 5])
 
 
 def test_a_file_that_is_cut_short_is_an_error_and_one_that_is_removed_is_still_readable(tmp_path):
