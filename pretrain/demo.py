@@ -1,4 +1,4 @@
-"""`make demo`: train on the prose that Python itself ships, then show what the model learnt."""
+"""`make demo`: train on the prose that Python itself ships, then show what the model learned."""
 
 import ast
 import json

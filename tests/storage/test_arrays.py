@@ -20,7 +20,8 @@ def test_slices_and_searches_are_numpys(tmp_path, count):
         np.testing.assert_array_equal(array[begin:end], values[begin:end])
     for value in {-1, 0, *values[::256], *(values[::256] + 1), *values[-1:], *(values[-1:] + 1)}:
         for near in (value, value + 1, value + 900):
-            assert array.count_below(near) == (at := values.searchsorted(near))
+            at = values.searchsorted(near)
+            assert array.count_below(near) == at
             np.testing.assert_array_equal(array[at : at + 5], values[at : at + 5])
 
 
