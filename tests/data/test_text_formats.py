@@ -150,7 +150,7 @@ def test_ctrl_c_inside_the_json_parser_stays_an_interrupt(tmp_path, monkeypatch)
         ("a.parquet", TEXT_FILES["a.parquet"](TEXTS)[:-9], r"a.parquet, near byte [\d,]+: cut short"),
         ("a.arrow", TEXT_FILES["a.arrow"](TEXTS)[:-8], r"a.arrow, byte [\d,]+: cut short"),
         ("a.parquet", TEXT_FILES["a.parquet"](["one", None]), "row 2: 'text' is null"),
-        ("a.parquet.gz", gzip.compress(TEXT_FILES["a.parquet"](TEXTS)), "Decompress it first"),
+        ("a.parquet.gz", gzip.compress(TEXT_FILES["a.parquet"](TEXTS), mtime=0), "Decompress it first"),
     ],
     ids=lambda value: str(value)[:24],
 )
