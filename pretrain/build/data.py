@@ -64,8 +64,7 @@ def learn_classes(inputs: Inputs, ranks: Ranks = ALONE, show_progress: ShowProgr
         return inputs
     task, config = copy.copy(inputs.objective), copy.deepcopy(inputs.config)
     with ranks.together():
-        _probe_examples(inputs)  # only to report a mistake in its file before the long work
-        sources = _tokenize(inputs, ranks, show_progress)
+        sources = _read_sources(inputs, ranks, show_progress)
         _learn_labels(task, sources.train, inputs.files.cache)
         _refuse_single_texts_beside_pairs(sources)
         task.configure(config)
@@ -78,8 +77,7 @@ def load_data(
     inputs = learn_classes(inputs, ranks, show_progress)
     objective, cache = inputs.objective, inputs.files.cache
     with ranks.together():
-        probe = _probe_examples(inputs)  # its file is small, so a mistake in it is reported before the long work
-        sources = inputs.tokenized or _tokenize(inputs, ranks, show_progress)
+        sources = inputs.tokenized or _read_sources(inputs, ranks, show_progress)
         train, split_off, streams, by_source = [], [], [], []
         for number, source in enumerate(sources.train):
             corpora = [Corpus.of(shards) for shards in source.epochs]
@@ -103,7 +101,7 @@ def load_data(
             eval_sets={"": _joined(automatic)} if automatic else _eval_sets(objective, sources.eval, cache),
             order=order,
             mean_length=sum(w * one.tokens_per_epoch / len(one) for w, one in zip(weights, by_source, strict=True)),
-            probe=probe,
+            probe=sources.probe,
         )
 
 
@@ -111,6 +109,11 @@ def load_eval_sets(inputs: Inputs, ranks: Ranks = ALONE) -> dict[str, Examples]:
     """Those of `data.eval`, for inputs that do not train."""
     with ranks.together():
         return _eval_sets(inputs.objective, _tokenize(inputs, ranks).eval, inputs.files.cache)
+
+
+def _read_sources(inputs: Inputs, ranks: Ranks, show_progress: ShowProgress | None) -> Sources:
+    probe = _probe_examples(inputs)  # its file is small, so a mistake in it is reported before the long work
+    return replace(_tokenize(inputs, ranks, show_progress), probe=probe)
 
 
 def _tokenize(inputs: Inputs, ranks: Ranks, show_progress: ShowProgress | None = None) -> Sources:
@@ -195,8 +198,9 @@ def _texts(objective: Objective, corpus: Corpus, seed: int, cache: Cache, name: 
             objective.config, f"a {objective.needs.column} for each text", "Prepare a table with this objective."
         )
     if objective.needs.sentences and any(SENTENCE_ENDS not in shard.layout for shard in corpus.shards):
-        raise UserError(
-            f"objective.name: {objective.config.name} needs sentences, which the prepared store does not mark.",
+        raise unmet_need(
+            objective.config,
+            "sentences, which the prepared store does not mark",
             "Prepare the text again with this objective.",
         )
     texts = objective.texts(corpus, seed, cache)

@@ -11,6 +11,7 @@ from pretrain.data.readers.base import ReadOptions
 from pretrain.data.store.source import Source
 from pretrain.errors import UserError
 from pretrain.objectives.base import Objective
+from pretrain.objectives.examples import Examples
 from pretrain.storage.cache import Cache
 
 
@@ -41,6 +42,7 @@ class Sources:
 
     train: Sequence[Source]
     eval: Mapping[str, Source]
+    probe: Examples | None = None
 
 
 def find_data_files(data: DataConfig, objective: type[Objective], cache: Cache, trains: bool = True) -> DataFiles:

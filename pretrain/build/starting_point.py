@@ -48,6 +48,10 @@ class StartingPoint:
 def find_start(experiment: Experiment, ranks: Ranks = ALONE) -> StartingPoint:
     """As `start.checkpoint` and `model.name` give it, whatever the output holds."""
     check_cache_mount(experiment.data.cache, ranks)
+    return _named_start(experiment, ranks)
+
+
+def _named_start(experiment: Experiment, ranks: Ranks) -> StartingPoint:
     start, name, cache = experiment.start, experiment.model.name, Cache(experiment.data.cache)
     with ranks.together():
         names_a_run = bool(name and name not in PRESETS and is_checkpoint_or_run(name))
@@ -82,7 +86,7 @@ def resume_or_find_start(experiment: Experiment, folder: RunFolder, ranks: Ranks
         log.warning("%s", error.problem)
         checkpoint = None
     if not checkpoint and not finished:
-        return _refuse_half_a_model(find_start(experiment, ranks))
+        return _refuse_half_a_model(_named_start(experiment, ranks))
     with ranks.together():
         path, state = (checkpoint.path, checkpoint.state) if checkpoint else (folder.finished_model(), finished)
     # A resumed run needs neither the run nor the pretrained model that it started from, which may be gone.

@@ -54,13 +54,14 @@ class Loop:
 
     def _step(self, batch: StepBatch, label_counts: list[float]) -> None:
         run, before, after = self.run, batch.before, batch.after
-        is_logged = run.is_over(after) or run.timeline.intervals.log.recurs_between(before, after)
+        is_last = run.is_over(after)
+        is_logged = is_last or run.timeline.intervals.log.recurs_between(before, after)
         lr = run.timeline.learning_rate(before)
         run.model.transform.before_step(after.steps, self.engine.state)
         # Dropout follows from the seed and the step, so a checkpoint needs no generator's state.
         torch.manual_seed(derive_seed("dropout", run.experiment.seed, after.steps, run.ranks.rank))
         result = self.engine.step(batch.micro_batches, label_counts, lr, count_correct=is_logged)
-        step = Step(before, after, lr, result, is_logged, is_last=run.is_over(after))
+        step = Step(before, after, lr, result, is_logged, is_last)
         if all(callback.accepts(step) for callback in self.callbacks):
             self.state.progress = after
             for callback in self.callbacks:

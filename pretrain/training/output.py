@@ -1,7 +1,6 @@
 """Opening a run's output, and recording a start in it."""
 
 import copy
-import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,8 +16,6 @@ from pretrain.runs.starts import gather_hardware, record_start
 from pretrain.storage.cache import Cache
 from pretrain.storage.remote import is_url
 from pretrain.training.state import Run, TrainerState
-
-log = logging.getLogger(__name__)
 
 
 @contextmanager

@@ -121,7 +121,6 @@ def peak_of_passes(model_with_loss: ModelWithLoss, batch: PackedBatch, settings:
         live,
     ):
         torch.default_generator.manual_seed(0)  # some families skip layers at random
-        model_with_loss.objective = copy.copy(model_with_loss.objective)  # which may cache tensors on this device
         model_with_loss(batch.to(META), False)[0].sum().backward()
     return live.peak
 
