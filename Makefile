@@ -8,10 +8,12 @@ unexport PYTHONDONTWRITEBYTECODE
 # In the order of their paths, the longest files come early.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo quick test integration cluster lint gpu
+.PHONY: demo install-dev quick test integration cluster all-tests lint gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m pretrain.demo
+
+install-dev: $(VENV)/.installed-dev
 
 quick: lint
 	$(PYTEST) -m "not (slow or integration or cluster)"
@@ -24,6 +26,10 @@ integration: $(VENV)/.installed-dev
 
 cluster: $(VENV)/.installed-dev
 	$(PYTEST) -m cluster
+
+# One start of pytest for the three tiers, so that a core waits for the other's last file only once.
+all-tests: $(VENV)/.installed-dev
+	$(PYTEST) --durations 15
 
 # PART names some of the parts. OFFLINE=1 installs nothing, and uses $(PYTHON) as it is.
 RESULTS ?= runs/gpu

@@ -89,6 +89,10 @@ def write_inputs(corpus: Path, folder: Path) -> None:
         for number, one in enumerate(documents[:_TABLE_ROWS]):
             row = {"text": " ".join(one[:60]), "target": " ".join(one[-20:]), "label": "abc"[number % 3]}
             print(json.dumps(row | {"score": len(one) / 600, "tags": ["ab"[len(w) % 2] for w in one[:60]]}), file=table)
+    with (folder / "questions.jsonl").open("w") as table:
+        for one in documents[:_TABLE_ROWS]:
+            row = {"question": " ".join(one[-10:]), "context": " ".join(one)}
+            print(json.dumps(row | {"answers": {"text": one[:1], "answer_start": [0]}}), file=table)
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     tokenizer.add_tokens([f"<extra_id_{number}>" for number in range(100)], special_tokens=True)
     tokenizer.save_pretrained(folder / "tokenizer")
@@ -98,6 +102,7 @@ class Case:
     def __init__(self, name: str, folder: Path, clock: Callable[[], float]) -> None:
         objective = {MIXTURE: "mlm", CUSTOM: "__main__.Custom"}.get(name, name)
         file = folder / ("table.jsonl" if name in OBJECTIVES and OBJECTIVES[name].needs.column else "text.jsonl")
+        file = folder / "questions.jsonl" if name == "qa" else file
         self.flags = [f"--objective.name={objective}", f"--tokenizer.name={folder}/tokenizer", "--steps=1000000"]
         self.flags += [f"--data.max_length={LENGTH}", "--data.holdout=0", f"--output={folder}/unused"]
         self.flags += [f"--data.train={json.dumps([str(file)] * (SOURCES if name == MIXTURE else 1))}"]

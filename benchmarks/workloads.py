@@ -14,7 +14,7 @@ import yaml
 from benchmarks.common import TOKENIZER, books
 
 LEARNING_RATE, WEIGHT_DECAY, MASK_RATE = 1e-4, 0.01, 0.15
-_RECIPES = Path(__file__).parents[1] / "recipes"
+_RECIPES = Path(__file__).with_name("recipes")
 _ARTICLES_PER_FILE = 50  # more than a run takes
 
 Marks = list[tuple[float, int]]
@@ -108,7 +108,7 @@ WORKLOADS = {
     "mini": Workload("bert-mini", 32, 128, warm_steps=4, timed_steps=8, peers=("trainer", "plain-loop")),
     "paragraphs": Workload("bert-mini", 16, 512, 4, 50, unit="paragraphs", peers=("trainer-tuned", "plain-loop")),
     "base": Workload("bert-base", 32, 128, warm_steps=2, timed_steps=2, peers=("trainer",)),
-    "recipe": Workload("modernbert-mini", 32, 64, 50, 100, recipe="cpu_30min", peers=("release",)),
+    "recipe": Workload("modernbert-mini", 32, 64, 50, 100, recipe="baseline", peers=("release",)),
     "modernbert": Workload("modernbert-base", 2, 1024, 1, 3, unit="articles", peers=("plain-loop",)),
     "tiny-modernbert": Workload("modernbert-tiny", 4, 160, warm_steps=1, timed_steps=2, peer_passes=2),
     "tiny-large": Workload("bert-tiny", 4, 64, warm_steps=1, timed_steps=2, unit="paragraphs", peer_passes=2),

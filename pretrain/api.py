@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from pretrain.library.evaluation import evaluate as evaluate
     from pretrain.library.finetuning import finetune as finetune
     from pretrain.library.planning import plan as plan
+    from pretrain.library.prediction import predict as predict
+    from pretrain.library.scorecard import scorecard as scorecard
     from pretrain.library.training import train as train
     from pretrain.metrics.callback import Callback as Callback
     from pretrain.models.batch import Example as Example
@@ -36,7 +38,9 @@ HOMES = {
     "finetune": "library.finetuning",
     "load_experiment": "config.parsing",
     "plan": "library.planning",
+    "predict": "library.prediction",
     "prepare": "preparation.corpus",
+    "scorecard": "library.scorecard",
     "train": "library.training",
 }
 

@@ -1,4 +1,4 @@
-# What `make demo` trains: the model of cpu_30min, for a minute or two, on Python's documentation.
+# What `make demo` trains: a small ModernBERT, for a minute or two, on Python's documentation.
 output: runs/demo
 model: {name: modernbert-mini}
 tokenizer: {vocab_size: 4096, lowercase: true}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pretrain.build.data_files import Probe, Sources, identify_files
 from pretrain.build.earlier_run import StreamStart, seed_of_source, with_sizes
+from pretrain.build.few_examples import draw_records, draw_settings
 from pretrain.build.inputs import Inputs
 from pretrain.build.length import needed_length
 from pretrain.build.sources import tokenize
@@ -19,8 +20,8 @@ from pretrain.config.validation import check_batch_holds
 from pretrain.data.cleaning import Cleaning
 from pretrain.data.readers.base import ReadOptions
 from pretrain.data.store.corpus import Corpus
-from pretrain.data.store.labels import read_labels
-from pretrain.data.store.shard import LABEL_NAME, SENTENCE_ENDS, TARGET
+from pretrain.data.store.labels import Labels, read_labels
+from pretrain.data.store.shard import LABEL_NAME, SENTENCE_ENDS, TARGET, Shard
 from pretrain.data.store.source import Source, refuse_unknown_text
 from pretrain.data.store.travelling import TravellingCache
 from pretrain.data.stream.mixing import Mixture, Order, mix
@@ -31,6 +32,7 @@ from pretrain.distributed import ALONE, Ranks
 from pretrain.errors import DataSettingNeeded, UserError
 from pretrain.objectives.base import Objective
 from pretrain.objectives.builtin.cls import Classification
+from pretrain.objectives.builtin.qa import QuestionAnswering
 from pretrain.objectives.examples import CorruptedTexts, Examples, JoinedExamples, ValidationTexts, for_validation
 from pretrain.objectives.needs import unmet_need
 from pretrain.objectives.task import Task
@@ -74,6 +76,8 @@ class Data:
     whole: Corpus
     """data.train, before the validation split."""
     train: Corpus
+    left_out_tokens: int
+    """Those of data.train that the split keeps out of training."""
     validation: Corpus
     train_examples: Examples
     eval_sets: Mapping[str, Examples]
@@ -148,11 +152,15 @@ def cut_examples(reading: Reading, split: RunSplit) -> Data:
     kind = objective.chosen_texts_class.__name__
     cut = [experiment.seed, objective.max_length, kind, objective.config.short_seq_prob]
     train, split_off, by_source, first_token = [], {}, [], 0
+    left_out_tokens = 0
     for number, source in enumerate(sources.train):
         spans = [] if sources.eval else within(split.split.validation, first_token, source.corpus)
         if (part := split.unseen_part(source.corpus.select(spans))).num_tokens:
             split_off[number] = part
         corpora = _trained_epochs(source, first_token, split)
+        left_out_tokens += sum(shard.num_tokens for shard in source.shards) - sum(one.num_tokens for one in corpora)
+        if draw_settings(experiment.data):  # which is refused for a mixture, so this is the only source
+            corpora = [draw_records(source, split.split.left_out, experiment.data, objective, experiment.seed)]
         content = digest([[corpus.fingerprint for corpus in corpora], cut])
         start = seed_of_source(experiment.seed, number, content, inputs.earlier)
         texts = [texts_of(objective, corpus, start.seed, caches[number], source.name) for corpus in corpora]
@@ -174,6 +182,7 @@ def cut_examples(reading: Reading, split: RunSplit) -> Data:
         sources=sources.train,
         whole=Corpus.of([shard for source in sources.train for shard in source.shards]),
         train=Corpus.join(train),
+        left_out_tokens=left_out_tokens,
         validation=Corpus.join([*split_off.values(), *named.values()]),
         eval_sets=eval_sets,
         probe=sources.probe.examples if sources.probe else None,
@@ -250,7 +259,7 @@ def _eval_sets(
     parts = {name: source.corpus for name, source in sources.items()} if parts is None else parts
     if isinstance(objective, Task) and objective.classes:
         for source in sources.values():
-            objective.accept_labels(read_labels(source.shards, source.name, cache))
+            objective.accept_labels(_labels_for(objective, source.shards, source.name, cache))
     return {name: _validation_examples(objective, part, cache, sources[name].name) for name, part in parts.items()}
 
 
@@ -274,7 +283,15 @@ def _probe_examples(inputs: Inputs) -> Probe | None:
 
 def _learn_labels(task: Task, sources: Sequence[Source], cache: Cache) -> None:
     shards = [shard for source in sources for shard in source.shards]
-    task.learn_labels(read_labels(shards, ", ".join(source.name for source in sources), cache))
+    name = ", ".join(source.name for source in sources)
+    if isinstance(task, QuestionAnswering):  # its labels are no classes
+        task.learn_questions(Corpus.of(shards), name)
+    else:
+        task.learn_labels(_labels_for(task, shards, name, cache))
+
+
+def _labels_for(task: Task, shards: Sequence[Shard], name: str, cache: Cache) -> Labels:
+    return read_labels(shards, name, cache, may_be_empty=task.needs.label_kind == "classes")
 
 
 def _refuse_single_texts_beside_pairs(sources: Sources) -> None:

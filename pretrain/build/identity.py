@@ -13,6 +13,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from pretrain.build.data import Data
+from pretrain.build.few_examples import draw_settings
 from pretrain.build.inputs import Inputs
 from pretrain.build.settings import Settings
 from pretrain.build.starting_point import StartingPoint, is_architecture
@@ -101,7 +102,7 @@ def changed_model_fields(before: PreTrainedConfig, after: PreTrainedConfig) -> l
 
 def is_same_split(stored: dict[str, Any], data: Data, holdout: float) -> bool:
     """Whether a run took its validation split from the same text, and with the same fraction."""
-    facts = {"data.fingerprint": data.whole.fingerprint, "data.validation_tokens": _left_out(data)}
+    facts = {"data.fingerprint": data.whole.fingerprint, "data.validation_tokens": data.left_out_tokens}
     is_same = data.split.is_reread or all(stored["data"][key] == value for key, value in facts.items())
     return is_same and holdout == data.split.holdout
 
@@ -128,7 +129,7 @@ def _announce(stored: dict[str, Any], now: dict[str, Any], data: Data) -> None:
 
 def _identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict[str, Any]:
     compress = experiment.compress
-    identity = {
+    identity: dict[str, Any] = {
         "model": _without(json.loads(inputs.config.to_json_string(use_diff=False)), _FREE_FIELDS),
         "heads": {"objective.disentangled": experiment.objective.disentangled},
         "compress": {"compress.width": compress.width, "compress.strategy": compress.width and compress.strategy},
@@ -139,6 +140,8 @@ def _identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict
             "tokenizer.learn_words": experiment.tokenizer.learn_words,
             "tokenizer.replace": experiment.tokenizer.replace,
             "tokenizer.lowercase": experiment.tokenizer.lowercase,
+            "tokenizer.straight_quotes": experiment.tokenizer.straight_quotes,
+            "tokenizer.character_coverage": experiment.tokenizer.character_coverage,
             "model.name": None if is_architecture(experiment.model.name or "") else _base_name(experiment.model.name),
             "start.checkpoint": _base_name(experiment.start.checkpoint),
         },
@@ -151,8 +154,11 @@ def _identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict
             "data.temperature": experiment.data.temperature,
             "objective.short_seq_prob": experiment.objective.short_seq_prob,
             "objective.join_documents": experiment.objective.join_documents,
+            **draw_settings(experiment.data),
         },
     }
+    if inputs.objective.needs.label_kind == "answers":
+        identity["stream"]["objective.doc_stride"] = experiment.objective.doc_stride
     if not any(map(is_store, (files := inputs.files).train_files)):  # of a store, the fingerprint tells all
         cleaning = files.cleaning.settings
         identity["selection"] = {f"data.{key}": cleaning[key] for key in cleaning} | {
@@ -161,7 +167,7 @@ def _identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict
     if data:
         identity["data"] = {
             **describe_text(data.sources),
-            "data.validation_tokens": _left_out(data),
+            "data.validation_tokens": data.left_out_tokens,
             "data.holdout": data.split.holdout if experiment.data.eval else experiment.data.holdout,
             "data.classes": len(inputs.objective.classes),
             "data.examples_per_epoch": len(data.train_examples),
@@ -192,10 +198,6 @@ def _label(section: str, key: str) -> str:
     if key.startswith(COLUMN):
         return f"the fingerprint of its column {key.removeprefix(COLUMN)}"
     return f"the model's {key}" if section == "model" else _LABELS.get(key, key)
-
-
-def _left_out(data: Data) -> int:
-    return data.whole.num_tokens - data.train.num_tokens
 
 
 def _without(config: dict[str, Any], free: list[str]) -> dict[str, Any]:

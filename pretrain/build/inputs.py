@@ -17,6 +17,8 @@ from pretrain.build.given_model import (
     warn_of_low_learning_rate,
 )
 from pretrain.build.length import fixed_length, length_limit, trained_length
+from pretrain.build.minimal_pairs import KEY, read_pairs
+from pretrain.build.pair_tokens import PairTokens, check_scores_sentences, tokenize_pairs
 from pretrain.build.phase_overrides import overrides_in_phase
 from pretrain.build.room import check_room
 from pretrain.build.starting_point import StartingPoint
@@ -58,6 +60,8 @@ class Inputs:
     earlier: EarlierRun | None = None
     given: GivenModel | None = None
     """The model that was passed in from Python, which then takes the place of `model.name`."""
+    pairs: PairTokens | None = None
+    """Those of `data.minimal_pairs`."""
 
     @property
     def tokenizer(self) -> transformers.PreTrainedTokenizerBase:
@@ -89,6 +93,9 @@ def resolve_inputs(
     files = find_data_files(data, objective_class, cache or Cache(data.cache), trains, ranks)
     with ranks.together():
         _check_data_settings(data, objective_class, experiment.objective.name)
+        if data.minimal_pairs:
+            check_scores_sentences(objective_class, experiment.objective.name)
+        pairs = read_pairs(data.minimal_pairs, data, data.pairs_per_set, key=KEY) if data.minimal_pairs else []
         source = ModelSource(start.model_name, given.fields, True) if given else _find_source(start)
         overrides = overrides_in_phase(experiment, phases, source.fields)
         if not (given or start.continues):  # which goes on with the model that it has
@@ -116,10 +123,12 @@ def resolve_inputs(
 
         fit_tokenizer(chosen.tokenizer, model_class, config, objective_class.needs.layout)
         limit = None if length else length_limit(model_class, config)
+        limit = limit and min(limit, objective_class.needs.default_limit or limit)
         if limit and not trains:
             limit = min(limit, trained_length(chosen.tokenizer, start))
         length = length or min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH)
         objective = objective_class(experiment.objective, Vocabulary.of(chosen.tokenizer), length)
+        objective.use_tokenizer(chosen.tokenizer)
         set_up_task(objective, data, config, start)
         target = None
         if files.options.has_targets:
@@ -135,7 +144,12 @@ def resolve_inputs(
         else:
             vars(config).pop(CUSTOM_CLASS, None)
         earlier = find_earlier_run(experiment.model.name, start, source.is_trained, objective.needs.column == "label")
-    return Inputs(files, chosen, target, source, model_class, config, objective, limit, earlier=earlier, given=given)
+    tokens = (
+        tokenize_pairs(pairs, chosen.tokenizer, objective, length_limit(model_class, config), ranks) if pairs else None
+    )
+    return Inputs(
+        files, chosen, target, source, model_class, config, objective, limit, earlier=earlier, given=given, pairs=tokens
+    )
 
 
 def _find_source(start: StartingPoint) -> ModelSource:

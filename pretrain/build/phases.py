@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pretrain.build.data import Data, cut_examples, read_data
+from pretrain.build.few_examples import check_draw
 from pretrain.build.inputs import Inputs, resolve_inputs
 from pretrain.build.intervals import Intervals
 from pretrain.build.phase_models import check_succession
@@ -139,6 +140,7 @@ def load_phases(phases: Sequence[PhaseInputs], ranks: Ranks, executor: Executor)
 
 def check_records(phase: Phase) -> None:
     """Each phase would number the classes of its own records, and choose a length by them."""
+    check_draw(phase.experiment, has_phases=bool(phase.name))
     name = phase.experiment.objective.name
     column = find_objective(name).needs.column if phase.name else None
     if column == "label":

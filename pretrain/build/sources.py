@@ -9,6 +9,7 @@ from pretrain.data.readers.examples import Conventions
 from pretrain.data.store.bundles import Tokenized, bundles_of, is_store
 from pretrain.data.store.parts import PartReader
 from pretrain.data.store.prepared import Store, open_store
+from pretrain.data.store.questions import QuestionEncoder
 from pretrain.data.store.rewriting import trimmed
 from pretrain.data.store.selection import Selection
 from pretrain.data.store.sharding import Sharder
@@ -56,7 +57,8 @@ def _encoding(inputs: Inputs) -> tuple[TextEncoder, Conventions]:
     objective, tokenizer, options = inputs.objective, inputs.tokenizer, inputs.files.options
     has_labels, has_words = options.needs_column == "label", options.words_column or options.label_kind == "tags"
     second = tokenizer if has_labels else inputs.target_tokenizer
-    encoder = TextEncoder(tokenizer, objective.needs.sentences, second, has_labels, bool(has_words))
+    encoder_class = QuestionEncoder if options.label_kind == "answers" else TextEncoder
+    encoder = encoder_class(tokenizer, objective.needs.sentences, second, has_labels, bool(has_words))
     pieces, unknown_id = tokenizer.get_vocab(), tokenizer.unk_token_id
     # Reading needs no surfaces, and they would bring the whole tokenizer to every worker.
     vocabulary = replace(objective.vocabulary, surfaces=list)

@@ -17,7 +17,7 @@ def set_up_task(
 ) -> None:
     """A run that takes over an optimizer keeps its checkpoint's classes, however the labels would be read today."""
     names = [unicodedata.normalize("NFC", str(name)) for name in data.class_names or ()]
-    if names and objective.needs.label_kind not in ("class", "tags"):
+    if names and objective.needs.label_kind not in ("class", "classes", "tags"):
         raise UserError(f"data.class_names is set, but {objective.config.name} has no classes.", "Leave it out.")
     if len(set(names)) < len(names):
         raise UserError("data.class_names has a name twice.", "List each class once.")

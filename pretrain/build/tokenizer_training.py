@@ -16,6 +16,7 @@ from pretrain.config.experiment import TokenizerConfig
 from pretrain.errors import UserError
 from pretrain.storage.cache import digest
 from pretrain.tokenization.sample import Sample
+from pretrain.tokenization.simplifying import straighten_quotes, with_straight_quotes, without_rare_characters
 from pretrain.tokenization.training import TRAINERS, default_kind, wrap_trained
 
 _UNIGRAM_CHARACTERS = 20_000_000
@@ -39,9 +40,14 @@ def train_tokenizer(
             raise UserError(f"data.train: {source.files[0]} holds no text.", "Remove it from the list, or fill it.")
         kind = config.kind or default_kind(sample, size)
         log.info("Training a %s tokenizer with up to %s tokens", kind, f"{size:,}")
-        draft.write_text(TRAINERS[kind](sample, size, lowercase).to_str(), encoding="utf-8")
+        sample = with_straight_quotes(sample) if config.straight_quotes else sample
+        trained = TRAINERS[kind](without_rare_characters(sample, config.character_coverage), size, lowercase)
+        if config.straight_quotes:
+            straighten_quotes(trained)
+        draft.write_text(trained.to_str(), encoding="utf-8")
 
-    path = files.cache.get("vocabularies", [_CACHE_VERSION, *key, config.kind, size, lowercase], train)
+    settings = [config.kind, size, lowercase, config.straight_quotes, config.character_coverage]
+    path = files.cache.get("vocabularies", [_CACHE_VERSION, *key, *settings], train)
     return wrap_trained(Tokenizer.from_file(str(path)))
 
 

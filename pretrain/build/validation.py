@@ -19,6 +19,7 @@ from pretrain.data.store.parts import file_key
 from pretrain.data.store.shard import Shard
 from pretrain.data.store.source import Source
 from pretrain.data.stream.passages import NO_PASSAGES, PASSAGE, PassageSearch, distinct, is_among
+from pretrain.data.stream.question_split import split_by_article
 from pretrain.data.stream.validation_split import (
     History,
     Split,
@@ -150,13 +151,15 @@ def _files_digest(config: DataConfig, files: DataFiles) -> str:
 
 
 def _by_content(sources: Sources, holdout: float, history: History, search: PassageSearch, inputs: Inputs) -> Split:
+    shards = [source.shards for source in sources.train]
+    if holdout and inputs.objective.needs.label_kind == "answers":
+        return split_by_article(shards, holdout, history, search)
     # The probe scores labels, so its texts need to be kept out only where labels are trained on.
     probed = (
         search.passages(sources.probe.corpus, as_text=True)
         if sources.probe and "cls" in inputs.objective.terms
         else NO_PASSAGES
     )
-    shards = [source.shards for source in sources.train]
     return split_by_content(
         shards, holdout, _scored(sources, search), probed, history, search, bool(inputs.objective.classes)
     )

@@ -43,7 +43,8 @@ def migrate_state(state: dict[str, Any], version: int) -> dict[str, Any]:
         state = state | {"progress": progress, "identity": _identity_of_format_1(state["identity"])}
     if version < 3:
         facts = {"data.holdout": UNRECORDED} | state["identity"].get("data", {})
-        origin = {"tokenizer.replace": False} | state["identity"]["origin"]
+        added = {"tokenizer.replace": False, "tokenizer.straight_quotes": False, "tokenizer.character_coverage": 1.0}
+        origin = added | state["identity"]["origin"]
         stream = {"objective.join_documents": False} | state["identity"]["stream"]
         identity = state["identity"] | {"data": facts, "origin": origin, "stream": stream}
         state = state | {"identity": identity, "data": None, "ranking": {}}

@@ -15,6 +15,8 @@ COMMANDS = {
     "tokenizer": "Train a tokenizer on an experiment's text.",
     "evaluate": "Score a run, a checkpoint or a model on validation text.",
     "finetune": "Fine-tune a model on a labelled file, over several seeds.",
+    "predict": "Write a model's prediction for each record of a file.",
+    "scorecard": "Score models on a suite of tasks, beside random weights.",
     "convert": "Convert a checkpoint, ours or another program's.",
     "launch": "Start a run on all local devices, or on the hosts of a hostfile.",
     "doctor": "Check that hosts are ready for a run.",

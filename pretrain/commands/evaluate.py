@@ -1,12 +1,12 @@
-"""Score a run, a checkpoint or any stock model on validation text."""
+"""Score a run, a checkpoint or any stock model on validation text or on minimal pairs."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Any, Literal
 
 from jsonargparse import ArgumentParser
-from jsonargparse.typing import NonNegativeInt
+from jsonargparse.typing import NonNegativeInt, PositiveInt
 
 from pretrain.commands.flags import model_parser, parse_with_model
 from pretrain.commands.printing import as_json, as_table
@@ -22,6 +22,17 @@ def parser() -> ArgumentParser:
         default=20_000,
         help="Bytes of each set on which pseudo-perplexity is computed, masking one token at a time. 0: skip it.",
     )
+    add = result.add_argument_group("Minimal pairs").add_argument
+    add("--minimal_pairs", nargs="+", metavar="FILES", help="Files, folders or globs with good and bad sentences.")
+    add("--pairs_per_set", type=PositiveInt | None, help="Score only this many pairs of each set. Default: all.")
+    add("--skip_pairs", type=NonNegativeInt, default=0, help="Leave out this many pairs at the start of each set.")
+    add("--pair_columns", nargs=2, metavar=("GOOD", "BAD"), help="Their names, or numbers from 1. Default: detected.")
+    add(
+        "--pair_scoring",
+        type=Literal["pll", "within_word"],
+        default="pll",
+        help="For a masked LM. pll: mask one token at a time. within_word: also mask the later tokens of its word.",
+    )
     return result
 
 
@@ -29,19 +40,42 @@ def run(arguments: Sequence[str]) -> int:
     experiment, flags = parse_with_model(parser(), arguments)
     from pretrain.distributed.placement import is_first_rank  # it imports torch, which --help must not
     from pretrain.evaluation.inheritance import inherit_from_run
-    from pretrain.evaluation.standalone import as_report, evaluate
+    from pretrain.evaluation.pair_request import PairRequest
+    from pretrain.evaluation.standalone import as_report, evaluate, evaluate_pairs
 
     def layered(inherited: dict[str, Any]) -> Experiment:
         layers = parser()
         layers.set_defaults(inherited)
         return parse(layers, arguments)[0]
 
-    inherit_from_run(experiment, experiment.objective.name == AUTO, layered)
+    request = PairRequest(
+        flags.minimal_pairs, flags.pairs_per_set, flags.skip_pairs, flags.pair_columns, flags.pair_scoring
+    )
     with redirect_stdout(sys.stderr):  # a user's filter may print
-        sets = evaluate(experiment, int(flags.sample_bytes), finds_objective=experiment.objective.name == AUTO)
+        pairs = request.read(experiment.data)
+        if request.is_alone(experiment.data):
+            sets, of_pairs = dict[str, dict[str, float]](), evaluate_pairs(experiment, pairs, None, request.scoring)
+        else:
+            inherit_from_run(experiment, experiment.objective.name == AUTO, layered)
+            finds_objective = experiment.objective.name == AUTO
+            sets, of_pairs = evaluate(
+                experiment, int(flags.sample_bytes), finds_objective, None, pairs, request.scoring
+            )
     if is_first_rank():
-        print(as_json(as_report(sets)) if flags.json else as_table(sets) + _notes(list(sets.values())))
+        tables = [as_table(sets) + _notes(list(sets.values()))] if sets else []
+        print(as_json(as_report(sets, of_pairs)) if flags.json else "\n\n".join(tables + _pair_tables(of_pairs)))
     return 0
+
+
+def _pair_tables(metrics: dict[str, Any]) -> list[str]:
+    """The total comes last, where a terminal still shows it."""
+    if not metrics:
+        return []
+    keys = ["pairs", "ties", "accuracy", "standard_error"]
+    groups = [("set", metrics["sets"]), ("phenomenon", metrics["phenomena"])]
+    shown = [group for group in groups if len(group[1]) > 1] + [("minimal pairs", {metrics["scoring"]: metrics})]
+    columns = [(heading, {key: {name: rows[name][key] for name in rows} for key in keys}) for heading, rows in shown]
+    return [as_table(table, heading) for heading, table in columns]
 
 
 def _notes(sets: Sequence[dict[str, float]]) -> str:

@@ -1,26 +1,22 @@
 """Printing metrics as JSON or as a table."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from pretrain.metrics.formatting import table
+from pretrain.metrics.json_values import with_nulls
 
 
 def as_json(report: Mapping[str, Any]) -> str:
-    def finite(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: finite(entry) for key, entry in value.items()}
-        return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(finite(report))
+    return json.dumps(with_nulls(report))
 
 
-def as_table(columns: Mapping[str, Mapping[str, float]]) -> str:
+def as_table(columns: Mapping[str, Mapping[str, float]], heading: str = "") -> str:
     """A row for each metric."""
     names = dict.fromkeys(name for column in columns.values() for name in column)
-    rows = [["", *columns]] if any(columns) else []
+    rows = [[heading, *columns]] if any(columns) else []
     rows += [[name, *(_cell(column.get(name)) for column in columns.values())] for name in names]
     return table(rows)
 

@@ -22,12 +22,14 @@ _STORED = {
     "output": "",
     "seed": "",
     "model": "name overrides attention deep_init activation_checkpointing optimized compile",
-    "tokenizer": "name kind target replace add_words learn_words vocab_size lowercase",
+    "tokenizer": "name kind target replace add_words learn_words vocab_size lowercase straight_quotes "
+    "character_coverage",
     "data": "train weights temperature eval probe holdout max_length format text_column target_column label_column "
-    "class_names words_column layout quoting encoding skip_bad_records filters dedup max_tokens cache",
+    "class_names words_column layout quoting encoding skip_bad_records filters dedup max_tokens "
+    "examples_per_class max_examples minimal_pairs pairs_per_set cache",
     "objective": "name masking mask_rate final_mask_rate eval_mask_rate max_predictions mask_share random_share masks "
     "span_prob longest_span segmenter short_seq_prob join_documents gap_sentences generator_size rtd_weight "
-    "disentangled",
+    "disentangled doc_stride max_answer_length null_threshold",
     "batch": "sequences tokens micro_tokens ramp ramp_from",
     "optimizer": "name lr betas eps momentum weight_decay independent_decay",
     "schedule": "name warmup decay min_lr_ratio cycles power decay_from_start",
@@ -100,13 +102,20 @@ def _migrate(settings: dict[str, Any], version: int) -> dict[str, Any]:
     if version < 3:
         settings = {
             "tokenizer.replace": False,
+            "tokenizer.straight_quotes": False,
+            "tokenizer.character_coverage": 1.0,
             "data.class_names": None,
             "data.filters": [],
             "data.dedup": "none",
             "data.max_tokens": None,
+            "data.examples_per_class": None,
+            "data.max_examples": None,
+            "data.minimal_pairs": [],
+            "data.pairs_per_set": None,
             "schedule.min_lr_ratio": None,
             "phases": [],
         } | settings
-        added = for_objective({"objective.join_documents": False}, str(settings.get("objective.name") or "mlm"))
-        settings = added | settings
+        added = {"objective.join_documents": False, "objective.doc_stride": 128, "objective.max_answer_length": 30}
+        name = str(settings.get("objective.name") or "mlm")
+        settings = for_objective(added | {"objective.null_threshold": None}, name) | settings
     return settings

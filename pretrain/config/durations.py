@@ -16,7 +16,7 @@ _COUNT = re.compile(rf"({GROUPED_DIGITS}|{DIGITS}) *([kmbt]??) *(steps?|tokens?|
 _TIME_PART = re.compile(rf"({DIGITS}) *({'|'.join(_SECONDS)})(?![a-z])[ ,]*")
 # Slurm's HH:MM:SS, D-HH, D-HH:MM and D-HH:MM:SS.
 _CLOCK = re.compile(r"(?:(\d+)-|(?=\d+:\d+:))(\d+)(?::([0-5]?\d))?(?::([0-5]?\d))?")
-_TIME_KEYS = ("time_limit", "hang_timeout")
+_TIME_KEYS = ("time_limit", "hang_timeout", "--budget")
 """These take nothing but a time, so 30m cannot be 30 million."""
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pretrain.config.objective_settings import ObjectiveConfig as ObjectiveConfig
-from pretrain.config.ranges import ALL_POSITIVE, BETAS, FRACTION, POSITIVE, at_least, ranged
+from pretrain.config.ranges import ALL_POSITIVE, BETAS, FRACTION, POSITIVE, POSITIVE_FRACTION, at_least, ranged
 from pretrain.config.section import Section
 from pretrain.config.values import named
 
@@ -74,6 +74,11 @@ class TokenizerConfig(Section):
     """The maximum vocabulary size of a newly trained tokenizer."""
     lowercase: bool | None = None
     """Lowercase the text, for a vocab.txt (default: if it has no capitals) or a new tokenizer (default: false)."""
+    straight_quotes: bool = False
+    """A newly trained tokenizer reads curly quotes and apostrophes as straight ones."""
+    character_coverage: float = ranged(1.0, POSITIVE_FRACTION)
+    """The fraction of the text whose characters a newly trained vocabulary must have, as in SentencePiece. Below 1,
+    the rarest characters outside ASCII get no token."""
 
     @property
     def adds_words(self) -> bool:
@@ -98,6 +103,10 @@ class DataConfig(Section):
     """The validation set, or several by name. If empty, a small part of data.train is split off for validation."""
     probe: str | None = None
     """A file of labelled texts. Each evaluation fits a linear probe on the model's hidden states, and scores it."""
+    minimal_pairs: list[str] | str = field(default_factory=list)
+    """Files, folders and globs with good and bad sentences, such as BLiMP. Each evaluation scores these pairs."""
+    pairs_per_set: int | None = ranged(None, at_least(1))
+    """Score only the first pairs of each set in data.minimal_pairs. Default: all."""
     holdout: float = ranged(0.01, (lambda value: 0 <= value <= 0.5, "from 0 to 0.5"))
     """The fraction of data.train that is split off for validation when data.eval is empty, up to 262,144 tokens."""
     max_length: int | None = None
@@ -110,7 +119,8 @@ class DataConfig(Section):
     target_column: str | int | None = None
     """The column that holds the translation, or the second text of a labelled pair, or none. Default: detected."""
     label_column: str | int | None = None
-    """The column that holds the class, number or tags. Default: detected."""
+    """The column that holds the class, number or tags. For multilabel, also columns of 0 and 1, as in a,b,c.
+    Default: detected."""
     class_names: list[str | int] | None = None
     """The classes or tags in the order of their ids, which also names a file's integer labels. Default: detected."""
     words_column: str | None = None
@@ -130,6 +140,10 @@ class DataConfig(Section):
     """Remove the copies of a document within each source of data.train. minhash also finds near copies."""
     max_tokens: int | None = ranged(None, at_least(1))
     """Take this many tokens, such as 20B, from each source of data.train, spread over its files. Default: all."""
+    examples_per_class: int | None = ranged(None, at_least(1))
+    """Train on this many records of each class, drawn by `seed` after the validation split. Default: all."""
+    max_examples: int | None = ranged(None, at_least(1))
+    """Train on this many records with a label or a target, drawn by `seed` after the validation split. Default: all."""
     cache: str | None = None
     """The folder for tokenized text. Default: pretrain/ in the user's cache folder."""
 
@@ -157,7 +171,8 @@ class OptimizerConfig(Section):
     name: str | None = named(None)
     """adamw (default), adam, bertadam, lamb, stable_adamw, adafactor, muon or sgd."""
     lr: float | None = ranged(None, at_least(0))
-    """The peak learning rate. Default: 5e-4 for random weights, and 5e-5 for trained ones."""
+    """The peak learning rate. Default: 5e-4 for random weights, and 5e-5 for trained ones. `finetune` goes by the
+    model's width."""
     betas: list[float] | None = field(default=None, metadata={"range": BETAS})
     """Decay rates of the two moments. Default: [0.9, 0.999]."""
     eps: float | None = ranged(None, POSITIVE)

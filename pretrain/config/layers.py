@@ -88,15 +88,19 @@ def apply_text(experiment: Experiment, text: str, name: str) -> None:
     try:
         entries = list(_entries(text, name))
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{name}, line {mark.line + 1}" if mark else name
-        cause = getattr(error, "problem", None) or brief(error)
-        raise UserError(f"{where}: {cause}.", "Indent with spaces, and quote values that start with * or %.") from None
+        raise yaml_error(error, name) from None
     for key, value, line in entries:
         try:
             set_key(experiment, key, value)
         except UserError as error:
             raise UserError(f"{name}, line {line}: {error.problem}", error.remedy) from None
+
+
+def yaml_error(error: yaml.YAMLError, name: str) -> UserError:
+    mark = getattr(error, "problem_mark", None)
+    where = f"{name}, line {mark.line + 1}" if mark else name
+    cause = getattr(error, "problem", None) or brief(error)
+    return UserError(f"{where}: {cause}.", "Indent with spaces, and quote values that start with * or %.")
 
 
 def _known_key(typed: str) -> tuple[str, list[str]]:

@@ -1,6 +1,7 @@
 """The table of built-in objectives, and the settings of each. They are here so that `--help` needs no torch."""
 
 import json
+import math
 from dataclasses import dataclass, fields
 from typing import Literal
 
@@ -16,8 +17,8 @@ BUILTIN: dict[str, tuple[str, type["ObjectiveSettings"]]] = {}
 @dataclass(kw_only=True)
 class ObjectiveSettings(Section):
     name: str = named("mlm", BUILTIN)
-    """mlm, bert, albert, electra, cls, cls_mlm, regression, tagging, lm, bilm, prefixlm, mt, t5, gsg, bart, or
-    module.Class for a custom objective."""
+    """mlm, bert, albert, electra, cls, cls_mlm, multilabel, regression, tagging, qa, lm, bilm, prefixlm, mt, t5, gsg,
+    bart, or module.Class for a custom objective."""
 
 
 @dataclass(kw_only=True)
@@ -95,7 +96,18 @@ class ElectraSettings(MaskedLMSettings):
 
 
 @dataclass(kw_only=True)
-class ObjectiveConfig(ElectraSettings, JoiningSettings, GapSentenceSettings, T5Settings):
+class QuestionAnsweringSettings(ObjectiveSettings):
+    doc_stride: int = ranged(128, at_least(0))
+    """The tokens by which the windows of a long context overlap. At most half of a window does."""
+    max_answer_length: int = ranged(30, at_least(1))
+    """The most tokens that a predicted answer has."""
+    null_threshold: float | None = ranged(None, (math.isfinite, "a number"))
+    """No answer is given if the null score exceeds the best span's by more than this. Default: 0 if the training or the
+    validation data has unanswerable questions. Otherwise there is always an answer."""
+
+
+@dataclass(kw_only=True)
+class ObjectiveConfig(QuestionAnsweringSettings, ElectraSettings, JoiningSettings, GapSentenceSettings, T5Settings):
     """What the model learns to predict. A key that the chosen objective does not use must keep its default."""
 
 
@@ -106,8 +118,10 @@ BUILTIN |= {
     "electra": ("electra:ReplacedTokenDetection", ElectraSettings),
     "cls": ("cls:Classification", ObjectiveSettings),
     "cls_mlm": ("cls:ClassificationAndMaskedLM", MaskingSettings),
+    "multilabel": ("multilabel:MultiLabel", ObjectiveSettings),
     "regression": ("regression:Regression", ObjectiveSettings),
     "tagging": ("tagging:Tagging", ObjectiveSettings),
+    "qa": ("qa:QuestionAnswering", QuestionAnsweringSettings),
     "lm": ("lm:CausalLM", ObjectiveSettings),
     "bilm": ("lm:TwoWayLM", ObjectiveSettings),
     "prefixlm": ("prefixlm:PrefixLM", ObjectiveSettings),

@@ -70,21 +70,26 @@ def _plain_parser() -> ArgumentParser:
 
 def parse(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Experiment, Namespace]:
     """The experiment, and the command's additional flags."""
-    layers, others = _split(arguments)
+    others = _split(arguments)[1]
     try:
         parsed = parser.parse_args(others)
     except ArgumentError as error:
         raise UserError(brief(error), _remedy_for_flags(parser, others)) from None
     experiment = checked_copy(parsed)  # the command's defaults
-    for name, text in layers:
-        if name == "config":
-            apply_file(experiment, text)
-        else:
-            apply_flag(experiment, name, text)
+    apply_arguments(experiment, arguments)
     if parsed.get("print_config"):
         print(dump_experiment(experiment), end="")
         raise SystemExit(0)
     return experiment, parsed
+
+
+def apply_arguments(experiment: Experiment, arguments: Sequence[str]) -> None:
+    """The experiment files and the keys among a command's arguments, in their order."""
+    for name, text in _split(arguments)[0]:
+        if name == "config":
+            apply_file(experiment, text)
+        else:
+            apply_flag(experiment, name, text)
 
 
 def without_local_rank(arguments: Sequence[str]) -> list[str]:

@@ -58,8 +58,9 @@ def _validate_settings(experiment: Experiment) -> None:
     _refuse_idle_keys(experiment)
     if experiment.checkpoint.keep_best and not experiment.eval_every:
         raise UserError("checkpoint.keep_best needs evaluations, but eval_every is 0.", "Set eval_every.")
-    if experiment.data.probe and not experiment.eval_every:
-        raise UserError("data.probe runs with each evaluation, but eval_every is 0.", "Set eval_every.")
+    for key in ("data.probe", "data.minimal_pairs"):
+        if attrgetter(key)(experiment) and not experiment.eval_every:
+            raise UserError(f"{key} runs with each evaluation, but eval_every is 0.", "Set eval_every.")
     if experiment.start.restore != "weights" and not experiment.start.checkpoint:
         raise UserError(f"start.restore is {experiment.start.restore}, but from what?", "Set start.checkpoint.")
 
@@ -84,6 +85,8 @@ def _refuse_idle_keys(experiment: Experiment) -> None:
     usual_masking = "span" if objective.name in ("t5", "bart") else "token"
     if not experiment.batch.ramp:
         refuse_idle(experiment, "batch.ramp_from", "without a ramp", "set batch.ramp")
+    if not experiment.data.minimal_pairs:
+        refuse_idle(experiment, "data.pairs_per_set", "without minimal pairs", "set data.minimal_pairs")
     if objective.join_documents:
         refuse_idle(experiment, "objective.short_seq_prob", "on joined documents", "do not join them", [0])
     if not experiment.guard.spike:

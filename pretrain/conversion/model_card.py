@@ -21,11 +21,12 @@ CARD = "README.md"
 _OUR_TAG = "pretrain"
 _MOST_LABELS = 200
 # Any other metric's name may hold that of a user's validation set.
-_METRICS = "accuracy f1 precision recall matthews pearson spearman".split()
+_METRICS = "accuracy f1 micro_f1 macro_f1 exact_match precision recall matthews pearson spearman".split()
 _TASKS = {
     "fill-mask": transformers.MODEL_FOR_MASKED_LM_MAPPING,
     "text-classification": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     "token-classification": transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    "question-answering": transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING,
     "text-generation": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
 }
 _CALLS = {
@@ -57,7 +58,7 @@ def write_card(
     origin = f", starting from `{base_model}`" * bool(base_model)
     lines += [f"Written by `pretrain`, in {str(config.dtype).removeprefix('torch.')}{origin}.", ""]
     lines += ['Run this in the model\'s folder, or replace `"."` with its path or its hub id:', ""]
-    example = _example(folder, name, task)
+    example = _example(folder, name, task, config.problem_type)
     if getattr(config, CUSTOM_CLASS, None):
         load = f'model = {name}.from_pretrained(".")'
         example = [f"# It has custom modules or code. Define {name} with those first, or they are left out.", load]
@@ -124,18 +125,24 @@ def _task(folder: Path, config: transformers.PreTrainedConfig, state: RunState |
     return tasks[0] if tasks else "feature-extraction"
 
 
-def _example(folder: Path, class_name: str, task: str) -> list[str]:
+def _example(folder: Path, class_name: str, task: str, problem_type: str | None) -> list[str]:
     load = f'model = {class_name}.from_pretrained(".")'
     if not (folder / "tokenizer_config.json").is_file():
         return [f"from transformers import {class_name}", "", load]
-    if task in _TASKS:
-        call = _CALLS.get(task, '"An example."')
+    if task in _TASKS and task != "question-answering":  # transformers 5 has no pipeline for that
+        call = _CALLS.get(task, '"An example."') + ", top_k=None" * (problem_type == "multi_label_classification")
         return ["from transformers import pipeline", "", f'pipe = pipeline("{task}", ".")', f"print(pipe({call}))"]
     lines = [f"from transformers import AutoTokenizer, {class_name}", "", load]
-    lines += [
-        'tokenizer = AutoTokenizer.from_pretrained(".")',
-        'ids = tokenizer("An example.", return_tensors="pt").input_ids',
-    ]
+    lines += ['tokenizer = AutoTokenizer.from_pretrained(".")']
+    if task == "question-answering":
+        return [
+            *lines,
+            'inputs = tokenizer("Who is there?", "Ann is there.", return_tensors="pt")',
+            "output = model(**inputs)",
+            "start, end = output.start_logits.argmax(), output.end_logits.argmax()",
+            "print(tokenizer.decode(inputs.input_ids[0, start : end + 1]))",
+        ]
+    lines += ['ids = tokenizer("An example.", return_tensors="pt").input_ids']
     if task == "feature-extraction":
         return [*lines, "print(model.base_model(ids).last_hidden_state)"]
     if (folder / "target_tokenizer").is_dir():

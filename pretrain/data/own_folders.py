@@ -12,11 +12,11 @@ from pretrain.data.files import DataFile, LocalFile
 from pretrain.data.folder_contents import narrowed
 from pretrain.data.store.prepared import MANIFEST
 from pretrain.errors import UserError
-from pretrain.storage.run_layout import FINETUNING, MARKER, SWEEP
+from pretrain.storage.run_layout import FINETUNING, MARKER, SCORECARD, SWEEP
 
 Folder = tuple[str, ...]
 
-_MARKERS = (MARKER, FINETUNING, SWEEP, "checkpoint.json")
+_MARKERS = (MARKER, FINETUNING, SWEEP, SCORECARD, "checkpoint.json")
 _OUR_JSON = re.compile(rb'\s*\{\s*"format":\s*\d+\s*,')
 """How ours start. A user's data may have the same name."""
 _WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin|model\.onnx")

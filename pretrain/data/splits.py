@@ -13,6 +13,7 @@ _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id|idation)?|dev)"
     r"|(?P<test>test(?:ing|[ab])?|eval(?:uation)?))(?![a-z])"
 )
+_GLUE_SOURCES = re.compile(r"original|msr_paraphrase_(train|test)\.txt|dev_ids\.tsv|diagnostic(-full)?\.tsv")
 _NEVER_SPLIT = AUTHORED - LANGUAGE_CODES
 _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?|[\W\d_]")
 
@@ -25,6 +26,7 @@ def of_split(files: list[DataFile], depth: int, key: str, listing: list[DataFile
     if not _SPLIT.search("/".join([part for file in files for part in file.parts[depth:]]).lower()):
         return files
     contents = folder_listing(listing or files)
+    files = narrowed(files, _without_glue_sources(files, depth), key, "the files that GLUE's tables were made from")
     # A project has train.py and test.py.
     data = [file for file in files if suffix_of(file.parts[-1]) not in _NEVER_SPLIT]
     names: dict[Folder, set[str]] = defaultdict(set)
@@ -49,6 +51,20 @@ def of_split(files: list[DataFile], depth: int, key: str, listing: list[DataFile
     if files and len(left_out) == len(files):  # such as `dev` and `test`, which the user has chosen to train on
         return files
     return narrowed(files, [file for file in files if file not in left_out], key, "validation and test files")
+
+
+def _without_glue_sources(files: list[DataFile], depth: int) -> list[DataFile]:
+    """Beside their tables, GLUE's folders have the same records in other layouts, those of the test set included."""
+    trains, devs = (
+        {file.parts[:-1] for file in files if file.parts[-1] in names}
+        for names in (["train.tsv"], ["dev.tsv", "dev_matched.tsv"])
+    )
+    folders = trains & devs
+
+    def is_source(parts: Folder) -> bool:
+        return any(parts[:at] in folders and _GLUE_SOURCES.fullmatch(parts[at]) for at in range(depth, len(parts)))
+
+    return [file for file in files if not is_source(file.parts)] if folders else files
 
 
 def _splits(names: set[str], is_dataset_dict: bool) -> dict[str, str]:

@@ -35,6 +35,20 @@ _OPTIMIZER_PARAMS = """
 
 def merge_json(original: Experiment, json_file: DeepSpeedJson, num_ranks: int) -> Experiment:
     """A copy of the experiment with its unset keys filled in."""
+    experiment = take_from_json(original, json_file, num_ranks)
+    merger = _Merger(experiment, json_file)
+    for key, value in _DEFAULTS.items():
+        merger.default(key, value)
+    merger.default("optimizer.lr", default_learning_rate(experiment))
+    if experiment.batch.tokens is None:
+        merger.default("batch.sequences", 32)
+    if experiment.steps is None and experiment.tokens is None:
+        merger.default("epochs", 1)
+    return experiment
+
+
+def take_from_json(original: Experiment, json_file: DeepSpeedJson, num_ranks: int) -> Experiment:
+    """A copy of the experiment with the keys that the JSON sets."""
     experiment = copy.deepcopy(original)
     merger = _Merger(experiment, json_file)
     merger.take_batch(num_ranks)
@@ -44,13 +58,6 @@ def merge_json(original: Experiment, json_file: DeepSpeedJson, num_ranks: int) -
         merger.take_scheduler()
     if json_file.flag("wandb.enabled"):
         merger.take_wandb()
-    for key, value in _DEFAULTS.items():
-        merger.default(key, value)
-    merger.default("optimizer.lr", default_learning_rate(experiment))
-    if experiment.batch.tokens is None:
-        merger.default("batch.sequences", 32)
-    if experiment.steps is None and experiment.tokens is None:
-        merger.default("epochs", 1)
     return experiment
 
 

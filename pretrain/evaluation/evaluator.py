@@ -13,7 +13,9 @@ from pretrain.build.splitting import BatchSplitter
 from pretrain.build.validation import MixedValidation
 from pretrain.engine.engine import Engine, Scores
 from pretrain.models.batch import Example, PackedBatch
+from pretrain.models.optimized.filler import with_filler_labels
 from pretrain.models.packed import PackedModel
+from pretrain.objectives.cross_entropy import cross_entropies
 from pretrain.objectives.examples import Examples
 from pretrain.objectives.task import Task
 
@@ -42,8 +44,8 @@ class EvalOutput:
 
 class Evaluator:
     def __init__(self, engine: Engine, model: PackedModel, splitter: BatchSplitter) -> None:
-        self.model, self.ranks, self._engine, self._splitter = model, splitter.ranks, engine, splitter
-        objective = splitter.objective
+        self.model, self.ranks, self.engine, self.splitter = model, splitter.ranks, engine, splitter
+        self.objective = objective = splitter.objective
         self.task = objective if isinstance(objective, Task) and len(objective.terms) == 1 else None
         """The objective, if it has metrics of its predictions beside the loss."""
 
@@ -71,15 +73,33 @@ class Evaluator:
             return replace(EvalOutput.pooled(list(parts.values())), source_losses=losses)
         if self.task:
             return self._predict(self.task, examples)
-        return EvalOutput(self._engine.evaluate(batch for _, batch in evaluation_batches(examples, self._splitter)))
+        return EvalOutput(self.engine.evaluate(batch for _, batch in evaluation_batches(examples, self.splitter)))
 
     def for_each(self, examples: Examples, function: Callable[[PackedBatch], Sequence[np.ndarray]]) -> list[np.ndarray]:
         """What a function of the model gives for each sequence of a batch, in the examples' order."""
         own: list[tuple[int, np.ndarray]] = []
-        for indices, batch in evaluation_batches(examples, self._splitter):
-            own += zip(indices, self._engine.apply(function, batch), strict=bool(indices))  # a filler has no index
+        for indices, batch in evaluation_batches(examples, self.splitter):
+            own += zip(indices, self.engine.apply(function, batch), strict=bool(indices))  # a filler has no index
         everyone = dict(itertools.chain(*self.ranks.gather(own)))
         return [everyone[index] for index in range(len(examples))]
+
+    def losses(self, examples: Examples) -> np.ndarray:
+        """For each example, the cross-entropy of the first term's labels, summed in double precision."""
+        totals = np.zeros(len(examples))
+        for indices, batch in evaluation_batches(examples, self.splitter):
+            of_labels = self.engine.apply(self._label_losses, batch).cpu().numpy()
+            positions = batch.targets[self.objective.terms[0]].positions.numpy()
+            owners = batch.boundaries.offsets.numpy().searchsorted(positions, "right") - 1
+            totals[indices] = np.bincount(owners, of_labels[: len(owners)], len(indices))
+        return self.ranks.sum_in_place(totals)
+
+    def _label_losses(self, batch: PackedBatch) -> torch.Tensor:
+        term = self.objective.terms[0]
+        if "filler" in self.model.optimizations and self.objective.filled_term:
+            batch = with_filler_labels(batch, term)
+        logits = self.objective.head.predict(self.model, batch)[term]
+        assert isinstance(logits, torch.Tensor)
+        return cross_entropies(logits, batch.targets[term].labels)
 
     def _predict(self, task: Task, examples: Examples) -> EvalOutput:
         (term,), losses = task.terms, []

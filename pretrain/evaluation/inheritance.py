@@ -21,7 +21,10 @@ _INHERITED = ("data.", "objective.", "tokenizer.target")
 
 
 def inherit_from_run(
-    experiment: Experiment, finds_objective: bool, layered: Callable[[dict[str, Any]], Experiment]
+    experiment: Experiment,
+    finds_objective: bool,
+    layered: Callable[[dict[str, Any]], Experiment],
+    reads_train: bool = True,
 ) -> bool:
     """Changes the experiment, and returns False if `model.name` is of no run.
 
@@ -48,7 +51,7 @@ def inherit_from_run(
     if combined.phases:  # the caller has named the run's experiment file
         combined = _in_phase(combined, phase)
         experiment.phases, experiment.model.overrides = [], combined.model.overrides
-    if not combined.data.eval and combined.data.filters != experiment.data.filters:
+    if reads_train and not combined.data.eval and combined.data.filters != experiment.data.filters:
         _refuse_code(combined.data.filters, config)
     experiment.data, experiment.objective = combined.data, combined.objective
     experiment.tokenizer.target = combined.tokenizer.target

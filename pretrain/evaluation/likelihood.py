@@ -6,48 +6,22 @@ masks the rest of the word: the pieces' probabilities then multiply to that of t
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from pretrain.build.inputs import Inputs
 from pretrain.data.stream.order import Permutation
 from pretrain.evaluation.evaluator import Evaluator
+from pretrain.evaluation.masked_copies import MaskedCopies
 from pretrain.evaluation.text_samples import sample_pieces, tokenize
-from pretrain.models.batch import Example, Targets
+from pretrain.models.batch import Example
 from pretrain.objectives.examples import Examples
 from pretrain.objectives.texts.base import wrap
-from pretrain.objectives.words import WordFinder
 from pretrain.tokenization.encoders import encoder_of
 
 _BYTES_PER_TOKEN = 4
 _BITS_PER_LOST_BYTE = 8
-
-
-class _MaskedSpan(NamedTuple):
-    """The first of the masked tokens is predicted."""
-
-    row: Example
-    begin: int
-    end: int
-
-
-class _MaskedCopies(Examples):
-    def __init__(self, spans: Sequence[_MaskedSpan], mask_id: int | None) -> None:
-        self._spans, self._mask_id = spans, mask_id
-        self.tokens_per_epoch = sum(span.row.length for span in spans)
-
-    def __len__(self) -> int:
-        return len(self._spans)
-
-    def take(self, indices: np.ndarray, epochs: np.ndarray) -> list[Example]:
-        return list(map(self._masked, indices.tolist()))
-
-    def _masked(self, index: int) -> Example:
-        row, begin, end = self._spans[index]
-        shown = row.input_ids.copy()
-        shown[begin:end] = self._mask_id
-        return Example(shown, {"mlm": Targets(np.array([begin]), row.input_ids[[begin]])}, row.second_segment)
 
 
 class PseudoLikelihood:
@@ -61,14 +35,10 @@ class PseudoLikelihood:
         encoded = [tokenize(encoder, piece) for piece in pieces]
         width = self._inputs.objective.max_length - 1 - self._vocabulary.has_start
         windows = (one.ids[start : start + width] for one in encoded for start in range(0, len(one.ids), width))
-        find_words, words = WordFinder(self._vocabulary, None), []
-        for row in (Example(wrap(self._vocabulary, window)) for window in windows):
-            starts = find_words(row.input_ids)
-            words += [span._replace(end=span.end + int(starts[span.end :].argmax())) for span in self._singles(row)]
-        # For a word's last piece the two ways of masking are the same.
-        last = self._loss([span for span in words if span.end == span.begin + 1])
-        earlier = [span for span in words if span.end > span.begin + 1]
-        by_token = last + self._loss([span._replace(end=span.begin + 1) for span in earlier])
+        words = self._copies([Example(wrap(self._vocabulary, window)) for window in windows]).within_word()
+        is_last = words.ends == words.begins + 1  # for a word's last piece the two ways of masking are the same
+        last, earlier = self._loss(words.select(is_last)), words.select(~is_last)
+        by_token = last + self._loss(replace(earlier, ends=earlier.begins + 1))
         size = sum(len(piece.encode()) for piece in pieces)
         unknown, altered = sum(one.unknown_bytes for one in encoded), sum(one.altered_bytes for one in encoded)
         bits = (last + self._loss(earlier)) / math.log(2) + _BITS_PER_LOST_BYTE * (unknown + altered)
@@ -82,21 +52,20 @@ class PseudoLikelihood:
 
     def of_examples(self, examples: Examples) -> dict[str, float]:
         """For tokens whose text is not available."""
-        singles: list[_MaskedSpan] = []
+        rows, tokens = [], 0
         for row in _restored(examples):
-            if len(singles) * _BYTES_PER_TOKEN >= self._sample_bytes:
+            if tokens * _BYTES_PER_TOKEN >= self._sample_bytes:
                 break
-            singles += self._singles(row)
-        return {"pseudo_perplexity": _perplexity(self._loss(singles), len(singles))}
+            rows.append(row)
+            tokens += int(np.count_nonzero(~self._vocabulary.is_special[row.input_ids]))
+        return {"pseudo_perplexity": _perplexity(self._loss(self._copies(rows)), tokens)}
 
-    def _singles(self, row: Example) -> list[_MaskedSpan]:
+    def _copies(self, rows: Sequence[Example]) -> MaskedCopies:
         """The unknown token is a special one, so the model gets no credit for predicting it."""
-        return [
-            _MaskedSpan(row, at, at + 1) for at in np.flatnonzero(~self._vocabulary.is_special[row.input_ids]).tolist()
-        ]
+        return MaskedCopies.of(self._vocabulary, rows, self._vocabulary.is_special)
 
-    def _loss(self, spans: Sequence[_MaskedSpan]) -> float:
-        return self._evaluator.run(_MaskedCopies(spans, self._vocabulary.mask_id)).scores.loss_sums[0]
+    def _loss(self, copies: MaskedCopies) -> float:
+        return float(self._evaluator.losses(copies).sum())
 
 
 def _restored(examples: Examples) -> Iterator[Example]:

@@ -1,118 +1,126 @@
-"""`pretrain evaluate`: scoring a run, a checkpoint or any stock model on validation text."""
+"""`pretrain evaluate`: scoring a run, a checkpoint or any stock model on validation text and on minimal pairs."""
 
 import logging
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from pretrain.build.data import learn_classes, load_data, load_eval_sets
 from pretrain.build.data_files import DataFiles
 from pretrain.build.earlier_run import EarlierRun
-from pretrain.build.engine import start_engine
-from pretrain.build.given_model import refuse_other_class
 from pretrain.build.identity import is_same_split
-from pretrain.build.inputs import Inputs, resolve_inputs
-from pretrain.build.job import check_experiment, join_job
-from pretrain.build.packing import pack
-from pretrain.build.settings import resolve
-from pretrain.build.splitting import BatchSplitter
-from pretrain.build.starting_point import StartingPoint, find_start, is_architecture
-from pretrain.checkpoints.finding import explaining_removal
-from pretrain.checkpoints.locating import run_of
-from pretrain.config.experiment import Experiment, StartConfig, TokenizerConfig
-from pretrain.config.phases import phases_of
+from pretrain.build.inputs import Inputs
+from pretrain.build.length import length_limit, trained_length
+from pretrain.build.minimal_pairs import MinimalPair
+from pretrain.build.pair_tokens import PairTokens, check_scores_sentences, is_masked_lm, tokenize_pairs
+from pretrain.build.starting_point import StartingPoint
+from pretrain.config.experiment import DataConfig, Experiment, ObjectiveConfig
 from pretrain.config.validation import check_batch_holds
 from pretrain.data.readers import format_of, read_passages
 from pretrain.data.readers.base import Reading
 from pretrain.data.store.bundles import is_store
 from pretrain.distributed import Ranks
-from pretrain.engine.memory.estimates import ModelState, fitting_tokens
 from pretrain.errors import UserError
 from pretrain.evaluation.evaluator import Evaluator
 from pretrain.evaluation.likelihood import PseudoLikelihood
-from pretrain.evaluation.trained_model import load_trained_model, newest_weights, run_state, trained_objective
+from pretrain.evaluation.loading import Loaded, finding_weights, load, start_evaluator
+from pretrain.evaluation.minimal_pairs import Scoring, pair_metrics
+from pretrain.evaluation.trained_model import run_state, trained_objective
 from pretrain.models.given import GivenModel
+from pretrain.objectives import OBJECTIVES, find_objective
 from pretrain.objectives.examples import Examples
-from pretrain.objectives.scoring import ModelWithLoss
-from pretrain.objectives.task import Task
-from pretrain.runs.single_texts import read_single_texts
+
+PAIRS = "minimal_pairs"
 
 _NAME_THE_TEXT = "Name the text to score, as in `--data.eval validation.txt`."
+_SHORT_LENGTH = 8
+"""Pairs are scored whole, so for them `data.max_length` only has to fit every model."""
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    experiment: Experiment, sample_bytes: int, finds_objective: bool = False, given: GivenModel | None = None
-) -> dict[str, dict[str, float]]:
-    """The metrics of `model.name` for each validation set. A single set without a name is under "".
+    experiment: Experiment,
+    sample_bytes: int,
+    finds_objective: bool = False,
+    given: GivenModel | None = None,
+    pairs: Sequence[MinimalPair] = (),
+    scoring: Scoring = "pll",
+) -> tuple[dict[str, dict[str, float]], dict[str, Any]]:
+    """The metrics of `model.name` for each validation set, and for the pairs. A single set without a name is under "".
 
     With `finds_objective`, the model's own head decides `objective.name`. Every rank calls this.
     """
-    experiment = phases_of(check_experiment(_without_training_settings(experiment)))[-1].experiment
-    with (
-        explaining_removal(experiment.model.name),
-        join_job(experiment.device, experiment.hang_timeout, sys.stderr) as job,
-    ):
-        ranks = job.ranks
+    with finding_weights(experiment) as (experiment, start, ranks):
         with ranks.together():
-            experiment.model.name = _weights_to_score(experiment)
-            if (run := run_of(experiment.model.name)) and read_single_texts(run):
-                experiment.data.target_column = experiment.data.target_column or "none"
-        start = find_start(experiment, ranks)
-        with ranks.together():
+            if not (experiment.data.eval or experiment.data.train):
+                raise UserError("There is no text to score.", _NAME_THE_TEXT)
             if finds_objective:
                 experiment.objective.name = trained_objective(start, given)
-            settings = resolve(experiment, ranks)
-        inputs = resolve_inputs(experiment, start, ranks, trains=not experiment.data.eval, given=given)
-        objective = inputs.objective
-        with ranks.together():
-            refuse_other_class(inputs.source, start, given, "evaluate")
-            if isinstance(objective, Task):
-                objective.adopt_labels()
-            stock = load_trained_model(experiment, start, inputs)
-            attention, optimized = experiment.model.attention, experiment.model.optimized
-            packed = pack(stock, objective, attention, ranks.device, settings.engine.dtype, optimized)
-        inputs = learn_classes(inputs, ranks)
-        objective = inputs.objective
-        check_batch_holds(experiment.batch, objective.max_length)
+            if pairs:
+                check_scores_sentences(find_objective(experiment.objective.name), experiment.objective.name)
+        loaded = load(experiment, start, ranks, given, reads_train=not experiment.data.eval)
+        tokens = _pair_tokens(pairs, loaded.inputs, start, ranks) if pairs else None
+        inputs = learn_classes(loaded.inputs, ranks)
+        check_batch_holds(experiment.batch, inputs.objective.max_length)
         sets = load_eval_sets(inputs, ranks) if inputs.files.eval else _runs_own_split(experiment, start, inputs, ranks)
         sizes = {f"the number of examples in data.eval {name}".strip(): len(one) for name, one in sets.items()}
         ranks.require_same(sizes, "Give every host the same data.")
-        model = ModelWithLoss(packed, objective)
-        state = ModelState.of(model, settings.experiment.optimizer, settings.engine, ranks)
-        tokens = experiment.batch.micro_tokens or fitting_tokens(model, state, objective.max_length)
-        with start_engine(model, settings, ranks) as engine:
-            evaluator = Evaluator(engine, packed, BatchSplitter(ranks, objective, tokens, None, packed.is_packed))
-            return {name: _score(evaluator, inputs, name, examples, sample_bytes) for name, examples in sets.items()}
+        with start_evaluator(replace(loaded, inputs=inputs), ranks) as evaluator:
+            of_sets = {name: _score(evaluator, inputs, name, examples, sample_bytes) for name, examples in sets.items()}
+            return of_sets, pair_metrics(evaluator, tokens, scoring) if tokens else {}
 
 
-def as_report(sets: dict[str, dict[str, float]]) -> dict[str, Any]:
+def evaluate_pairs(
+    experiment: Experiment, pairs: Sequence[MinimalPair], given: GivenModel | None = None, scoring: Scoring = "pll"
+) -> dict[str, Any]:
+    """The metrics of `model.name` for the pairs alone. Every rank calls this."""
+    with pair_scoring(experiment, pairs, given) as (evaluator, tokens):
+        return pair_metrics(evaluator, tokens, scoring)
+
+
+@contextmanager
+def pair_scoring(
+    experiment: Experiment, pairs: Sequence[MinimalPair], given: GivenModel | None = None
+) -> Iterator[tuple[Evaluator, PairTokens]]:
+    with finding_weights(experiment) as (experiment, start, ranks):
+        loaded = _load_for_pairs(experiment, start, ranks, given)
+        tokens = _pair_tokens(pairs, loaded.inputs, start, ranks)
+        with start_evaluator(loaded, ranks) as evaluator:
+            yield evaluator, tokens
+
+
+def check_scores_pairs(experiment: Experiment) -> None:
+    """Only loading the model shows whether its head has weights. Every rank calls this."""
+    with finding_weights(experiment) as (experiment, start, ranks):
+        _load_for_pairs(experiment, start, ranks, None)
+
+
+def as_report(sets: dict[str, dict[str, float]], of_pairs: dict[str, Any]) -> dict[str, Any]:
     """The metrics of a single set without a name, or else those of each set under "sets"."""
-    return sets.get("") or {"sets": sets}
+    of_text: dict[str, Any] = sets.get("") or {"sets": sets}
+    return (of_text if sets else {}) | ({PAIRS: of_pairs} if of_pairs else {})
 
 
-def _without_training_settings(experiment: Experiment) -> Experiment:
-    """An experiment file may say how the model began. Now it is scored as it is."""
-    tokenizer = experiment.tokenizer
-    return replace(
-        experiment,
-        data=replace(experiment.data, probe=None),
-        start=StartConfig(),
-        tokenizer=TokenizerConfig(target=tokenizer.target) if tokenizer.changes_vocabulary else tokenizer,
-        deepspeed="zero0_fp32" if experiment.deepspeed is None else experiment.deepspeed,
-    )
+def _load_for_pairs(experiment: Experiment, start: StartingPoint, ranks: Ranks, given: GivenModel | None) -> Loaded:
+    """The model decides the objective, and none of its run's data is looked at."""
+    with ranks.together():
+        name = state.recorded("objective.name") if (state := run_state(start)) else None
+        name = name if name in OBJECTIVES else trained_objective(start, given)
+        check_scores_sentences(OBJECTIVES[name], name)
+    experiment.objective = ObjectiveConfig(name="mlm" if is_masked_lm(OBJECTIVES[name]) else name)
+    experiment.data = DataConfig(cache=experiment.data.cache, max_length=_SHORT_LENGTH)
+    return load(experiment, start, ranks, given)
 
 
-def _weights_to_score(experiment: Experiment) -> str:
-    if is_architecture(name := str(experiment.model.name)):
-        raise UserError(
-            f"{name} is an architecture without weights.", "Name a run, a checkpoint, a folder or a hub id."
-        )
-    if not (experiment.data.eval or experiment.data.train):
-        raise UserError("There is no text to score.", _NAME_THE_TEXT)
-    return newest_weights(name)
+def _pair_tokens(pairs: Sequence[MinimalPair], inputs: Inputs, start: StartingPoint, ranks: Ranks) -> PairTokens:
+    limit = length_limit(inputs.model_class, inputs.config)
+    tokens = tokenize_pairs(pairs, inputs.tokenizer, inputs.objective, limit, ranks)
+    if tokens.longest > (trained := trained_length(inputs.tokenizer, start)):
+        log.warning("The longest sentence has %d tokens, but the model was trained on %d", tokens.longest, trained)
+    log.info("Scoring %s minimal pairs", f"{len(pairs):,}")
+    return tokens
 
 
 def _runs_own_split(
@@ -137,7 +145,7 @@ def _score(evaluator: Evaluator, inputs: Inputs, name: str, examples: Examples, 
     if not any(output.scores.counts):
         raise UserError(f"The validation text {name}".strip() + " has nothing to predict.", "Give other text.")
     metrics = evaluator.metrics(output) | {"predictions": int(output.scores.counts[0])}
-    if sample_bytes and objective.terms[0] == "mlm" and not objective.extra_targets:
+    if sample_bytes and is_masked_lm(type(objective)):
         likelihood, texts = PseudoLikelihood(evaluator, inputs, sample_bytes), real_text(inputs.files, name)
         metrics |= likelihood.of_text(texts) if texts else likelihood.of_examples(examples)
     return metrics

@@ -18,13 +18,16 @@ from pretrain.errors import UserError
 from pretrain.models.building import ModelSource
 from pretrain.models.given import GivenModel
 from pretrain.objectives import OBJECTIVES
+from pretrain.objectives.builtin.multilabel import PROBLEM_TYPE
 from pretrain.storage.run_layout import MARKER
 
 _OBJECTIVES_BY_HEAD = {
     "ForSequenceClassification": "cls",
     "ForTokenClassification": "tagging",
+    "ForQuestionAnswering": "qa",
     "ForCausalLM": "lm",
     "GPT2LMHeadModel": "lm",
+    "BertLMHeadModel": "lm",
     "T5ForConditionalGeneration": "t5",
     "BartForConditionalGeneration": "bart",
 }
@@ -50,6 +53,8 @@ def trained_objective(start: StartingPoint, given: GivenModel | None = None) -> 
     fields = given.fields if given else ModelSource.find(start.model_name).fields
     head = next(iter(fields.get("architectures") or ()), "")
     found = next((name for ending, name in _OBJECTIVES_BY_HEAD.items() if head.endswith(ending)), "mlm")
+    if found == "cls" and fields.get("problem_type") == PROBLEM_TYPE:
+        return "multilabel"
     return "regression" if found == "cls" and len(fields.get("id2label") or ()) == 1 else found
 
 

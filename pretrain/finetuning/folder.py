@@ -31,11 +31,15 @@ FORMAT = 3
 
 _COMPARED = "model tokenizer data objective batch optimizer schedule compress steps epochs tokens".split()
 _FREE = "data.cache batch.micro_tokens model.attention model.activation_checkpointing model.optimized model.compile"
+_FREE += " data.minimal_pairs data.pairs_per_set"
 _COMPARED_IN_JSON = ["optimizer", "scheduler", "gradient_clipping", "train_batch_size"]
 _BATCH_IN_JSON = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
 _PATHS = ("model.name", "tokenizer.name", "tokenizer.target", "tokenizer.add_words", "data.probe")
 _ADDED_IN_3 = {"data.class_names": "null", "data.filters": "[]", "data.dedup": '"none"', "data.max_tokens": "null"}
 _ADDED_IN_3 |= {"schedule.min_lr_ratio": "null", "tokenizer.replace": "false", "objective.join_documents": "false"}
+_ADDED_IN_3 |= {"tokenizer.straight_quotes": "false", "tokenizer.character_coverage": "1.0"}
+_ADDED_IN_3 |= {"data.examples_per_class": "null", "data.max_examples": "null"}
+_ADDED_IN_3 |= {"objective.doc_stride": "128", "objective.max_answer_length": "30", "objective.null_threshold": "null"}
 _READING = ("data.text_column", "data.target_column", "data.label_column", "data.layout", "data.class_names")
 _UNDO = "Undo that, or choose another output."
 
@@ -67,7 +71,7 @@ def _is_older(output: Path) -> bool:
 def claim(output: Path, experiment: Experiment, json_file: DeepSpeedJson) -> str:
     """Record a new fine-tuning, or check that this is the one in the folder. Gives the model that seeds start from."""
     name, cache, file = str(experiment.model.name), Cache(experiment.data.cache), output / FINETUNING
-    settings, contents = _settings(experiment, json_file), _contents(experiment)
+    settings, contents = _settings(experiment, json_file), content_digests(experiment)
     remove_unfinished(output)
     if not _has_begun(output):
         write_json(file, {"format": FORMAT, "settings": settings, "contents": contents})
@@ -144,7 +148,7 @@ def _settings(experiment: Experiment, json_file: DeepSpeedJson) -> dict[str, str
     return {key: redact(json.dumps(value, sort_keys=True)) for key, value in flat.items() if key not in _FREE.split()}
 
 
-def _contents(experiment: Experiment) -> dict[str, str]:
+def content_digests(experiment: Experiment) -> dict[str, str]:
     """Digests of the files that the settings name."""
     cache = Cache(experiment.data.cache)
     validation = [entry for entries in named_sets(experiment.data.eval).values() for entry in entries]

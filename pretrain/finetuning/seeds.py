@@ -15,8 +15,9 @@ from pretrain.checkpoints.locating import has_same_export
 from pretrain.config.experiment import Experiment
 from pretrain.engine.deepspeed_json import DeepSpeedJson
 from pretrain.errors import UserError
+from pretrain.finetuning.defaults import fill_defaults
 from pretrain.finetuning.folder import claim, recorded_values
-from pretrain.finetuning.task_detection import find_task
+from pretrain.finetuning.task_detection import TASKS, find_task
 from pretrain.objectives import find_objective
 from pretrain.objectives.task import Task
 from pretrain.runs.files import METRICS
@@ -32,9 +33,6 @@ from pretrain.storage.visibility import refresh
 from pretrain.trials.driver import Driver, driving, joined, train_trial
 from pretrain.trials.folder import local_folder, locked
 from pretrain.trials.trial import Trial
-
-_LEARNING_RATE = 5e-5
-_EPOCHS = 3
 
 
 def finetune(
@@ -62,7 +60,7 @@ class FineTuning:
     def conclude(self) -> dict[str, Any]:
         """On the main rank, once all trials have finished: copy the best one's model, and give their metrics."""
         shared, output = self.trials[0].experiment, self.output
-        by_seed = {trial.experiment.seed: _exported_metrics(output / trial.name) for trial in self.trials}
+        by_seed = {trial.experiment.seed: exported_metrics(output / trial.name) for trial in self.trials}
         best = max(by_seed, key=lambda seed: np.nan_to_num(self.task.score(by_seed[seed]), nan=-math.inf))
         self.lock.renew()
         _copy_model(output / f"seed-{best}" / MODEL, output / MODEL, Cache(shared.data.cache))
@@ -93,10 +91,7 @@ def opened(experiment: Experiment, seeds: int, finds_objective: bool, driver: Dr
             with ranks.together():
                 if finds_objective:
                     experiment.objective.name = begun or find_task(experiment.data)
-                task = find_objective(experiment.objective.name)
-                if not issubclass(task, Task) or len(task.terms) > 1:
-                    problem = f"objective.name is {experiment.objective.name}."
-                    raise UserError(problem, "Use cls, regression or tagging.")
+                task = task_of(experiment.objective.name)
             lock = stack.enter_context(locked(output, ranks, FINETUNING, "a fine-tuning"))
             experiment = _claim(output, experiment, driver)
         trials = [
@@ -106,13 +101,20 @@ def opened(experiment: Experiment, seeds: int, finds_objective: bool, driver: Dr
         yield FineTuning(output, task, trials, lock)
 
 
+def task_of(name: str) -> type[Task]:
+    task = find_objective(name)
+    if not issubclass(task, Task) or len(task.terms) > 1:
+        raise UserError(f"objective.name is {name}.", f"Use {TASKS}.")
+    return task
+
+
 def _claim(output: Path, experiment: Experiment, driver: Driver) -> Experiment:
     """The experiment that the seeds share. A new seed gets the values that the earlier ones had."""
     recorded, ranks = driver.on_main_rank(lambda: recorded_values(output)), driver.ranks
     with ranks.together():
         experiment = with_recorded_values(experiment, recorded)
         json_file = DeepSpeedJson.read(experiment.deepspeed or {})
-        _fill_defaults(experiment, json_file)
+        fill_defaults(experiment, json_file)
         name = str(experiment.model.name)
         model = claim(output, experiment, json_file) if ranks.is_main else name
     model = ranks.gather(None if model == name else model)[0] or name  # a name may differ between hosts
@@ -138,21 +140,7 @@ def _copy_model(source: Path, destination: Path, cache: Cache) -> None:
         copy_export(source, draft)
 
 
-def _fill_defaults(experiment: Experiment, json_file: DeepSpeedJson) -> None:
-    """Except for what the DeepSpeed JSON sets."""
-    if experiment.optimizer.lr is None and not any(
-        map(json_file.get, ("optimizer.params.lr", "scheduler.params.warmup_max_lr"))
-    ):
-        experiment.optimizer.lr = _LEARNING_RATE
-    if not (experiment.steps or experiment.tokens or json_file.get("scheduler.params.total_num_steps")):
-        experiment.epochs = experiment.epochs or _EPOCHS
-    experiment.checkpoint.keep = experiment.checkpoint.keep or 1
-    config = Path(str(experiment.model.name)).expanduser()
-    if config.is_file() and config.with_name("tokenizer_config.json").is_file():
-        experiment.tokenizer.name = experiment.tokenizer.name or str(config.parent)
-
-
-def _exported_metrics(run: Path) -> dict[str, float]:
+def exported_metrics(run: Path) -> dict[str, float]:
     step = RunFolder(run).marker().exported_step
     lines = map(json.loads, read_text(run / METRICS).splitlines())
     for line in (line for line in lines if line.get("step") == step and "eval_loss" in line):

@@ -1,13 +1,18 @@
 """`pretrain.evaluate`."""
 
+from collections.abc import Sequence
 from operator import attrgetter
+from os import PathLike
 from typing import Any
 
 from pretrain.config.config_file import KEYS
 from pretrain.config.experiment import Experiment
 from pretrain.config.layers import set_key
+from pretrain.errors import UserError
 from pretrain.evaluation import standalone
 from pretrain.evaluation.inheritance import inherit_from_run
+from pretrain.evaluation.minimal_pairs import Scoring
+from pretrain.evaluation.pair_request import PairRequest
 from pretrain.library.arguments import check_whole_number, for_model, name_objective
 from pretrain.library.objects import name_data
 
@@ -20,14 +25,37 @@ def evaluate(
     tokenizer: Any = None,
     objective: str | None = None,
     sample_bytes: int = 20_000,
+    minimal_pairs: str | PathLike | Sequence[str | PathLike] | None = None,
+    pairs_per_set: int | None = None,
+    skip_pairs: int = 0,
+    pair_columns: tuple[str | int, str | int] | None = None,
+    pair_scoring: Scoring = "pll",
 ) -> dict[str, Any]:
     """The metrics of a run, a checkpoint, a folder, a hub id or a model object, as `pretrain evaluate --json` has them.
 
-    A run is scored with its own data and objective, except where `experiment` differs from the defaults.
+    A run is scored with its own data and objective, except where `experiment` differs from the defaults. With
+    `minimal_pairs`, only those are scored, unless `eval_data` or `data.eval` names text too.
     """
     check_whole_number("sample_bytes", sample_bytes, least=0)
+    check_whole_number("skip_pairs", skip_pairs, least=0)
+    if pairs_per_set is not None:
+        check_whole_number("pairs_per_set", pairs_per_set, least=1)
+    request = PairRequest(_paths(minimal_pairs), pairs_per_set, skip_pairs, pair_columns, pair_scoring)
     experiment, given = for_model(model, experiment, None, None, tokenizer)
+    pairs = request.read(experiment.data)
+    if eval_data is None and request.is_alone(experiment.data):
+        return standalone.as_report({}, standalone.evaluate_pairs(experiment, pairs, given, pair_scoring))
     finds_objective = name_objective(experiment, objective)
+    finds_objective = with_runs_settings(experiment, finds_objective, eval_data)
+    return standalone.as_report(
+        *standalone.evaluate(experiment, sample_bytes, finds_objective, given, pairs, pair_scoring)
+    )
+
+
+def with_runs_settings(
+    experiment: Experiment, finds_objective: bool, eval_data: Any = None, reads_train: bool = True
+) -> bool:
+    """Changes the experiment, and returns whether the objective is still to be detected."""
 
     def layered(inherited: dict[str, Any]) -> Experiment:
         result = Experiment()
@@ -38,8 +66,14 @@ def evaluate(
         name_data(result.data, None, eval_data)  # only now is the run's data.text_column known
         return result
 
-    if inherit_from_run(experiment, finds_objective, layered):
-        finds_objective = False
-    else:
-        name_data(experiment.data, None, eval_data)
-    return standalone.as_report(standalone.evaluate(experiment, sample_bytes, finds_objective, given))
+    if inherit_from_run(experiment, finds_objective, layered, reads_train):
+        return False
+    name_data(experiment.data, None, eval_data)
+    return finds_objective
+
+
+def _paths(files: Any) -> list[str] | None:
+    entries = list(files) if isinstance(files, list | tuple) else [files]
+    if files is not None and not all(isinstance(entry, str | PathLike) for entry in entries):
+        raise UserError("minimal_pairs is not a path or a list of paths.", "Save the pairs as JSON Lines, and name it.")
+    return None if files is None else list(map(str, entries))

@@ -13,7 +13,9 @@ from pretrain.errors import UserError, brief
 from pretrain.models.adapting import share_input_embeddings
 from pretrain.models.subclasses import CUSTOM_CLASS, stock_class, structure
 
-LABEL_FIELDS = ("id2label", "label2id", "problem_type")
+HAS_NULL_LABEL = "has_null_label"
+"""In the config of a model with a span head, it says whether that was trained with unanswerable questions."""
+LABEL_FIELDS = ("id2label", "label2id", "problem_type", HAS_NULL_LABEL)
 """The fields of its config that a run may change."""
 # They say how the model was loaded, and not what it is.
 _OF_THE_SOURCE = ("_name_or_path", "dtype", "auto_map", "transformers_version", CUSTOM_CLASS)
@@ -48,7 +50,7 @@ class GivenModel:
                 module.gradient_checkpointing = False  # the experiment turns it on again, in a form that ZeRO takes
         if model.config._attn_implementation != "eager":
             model.config._attn_implementation = "sdpa" if model._supports_sdpa else "eager"  # these run on a CPU
-        model.config.update({field: copy.deepcopy(getattr(config, field)) for field in LABEL_FIELDS})
+        model.config.update({key: copy.deepcopy(getattr(config, key)) for key in LABEL_FIELDS if hasattr(config, key)})
         model.config.dtype = torch.float32
         for field in ("auto_map", CUSTOM_CLASS):
             vars(model.config).pop(field, None)
@@ -70,6 +72,8 @@ class GivenModel:
         if labels := {int(number): label for number, label in (fields.get("id2label") or {}).items()}:
             ids = {label: number for number, label in labels.items()}
             self.model.config.update({"id2label": labels, "label2id": ids, "problem_type": fields.get("problem_type")})
+        if HAS_NULL_LABEL in fields:
+            self.model.config.update({HAS_NULL_LABEL: fields[HAS_NULL_LABEL]})
 
     def _stock_twin(self) -> transformers.PreTrainedModel:
         config = type(self.model.config).from_dict(copy.deepcopy(self.fields))

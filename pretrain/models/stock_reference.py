@@ -32,8 +32,11 @@ class StockReference:
             raise UserError(f"The model does not run: {brief(error)}", FIX_CONFIG) from error
         self._logits = {}
         for name in (name for name in outputs[0] if name.endswith("logits")):
-            is_per_token = name.startswith(("logits", "prediction")) and not self._is_per_sequence
+            is_per_token = name.startswith(("logits", "prediction", "start", "end")) and not self._is_per_sequence
             self._logits[name] = torch.cat([(o[name][0, -1] if is_per_token else o[name]).flatten() for o in outputs])
+        if any(logits.isnan().any() for logits in self._logits.values()):
+            problem = "The model's outputs are NaN, so its weights are damaged or its training has diverged."
+            raise UserError(problem, "Name another model, such as an earlier checkpoint.")
         self._gradients = self._backward(list(self._logits.values()))
 
     def find_difference(self, packed_model: Callable[..., Any]) -> str | None:

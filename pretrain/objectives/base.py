@@ -62,6 +62,9 @@ class Objective:
         self._no_targets: Mapping[str, Targets[np.ndarray]] = {}
         self.needs.check_vocabulary(vocabulary, config)
 
+    def use_tokenizer(self, tokenizer: transformers.PreTrainedTokenizerBase) -> None:
+        """Called once the run's tokenizer is final, for an objective that needs more of it than its vocabulary."""
+
     def configure(self, config: transformers.PreTrainedConfig) -> None:
         """Make the model's config agree with the examples. Called again once the classes are known."""
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from pretrain.data.readers.base import MAX_CLASSES
 from pretrain.data.readers.columns import listed
@@ -16,7 +16,8 @@ _INTEGER = re.compile(r"(?:LABEL_)?([-+]?[0-9]{1,18})")  # transformers calls a 
 # What pandas, R, databases and spreadsheets write for a missing value.
 _NO_VALUE = re.compile(r"NaN|nan|NAN|NA|N/A|n/a|<NA>|NULL|null|\\N|#N/?A|#NAME\?|#(VALUE|REF|DIV/0|NUM|NULL)!")
 _BETWEEN_LABELS = re.compile(r"\s*[,;|]\s*")
-_WRITTEN_LIST = re.compile(r"[\[({].*(,|\d \d|' ').*[\])}]")
+# The brackets must match, since (0, 10] is an interval.
+_WRITTEN_LIST = re.compile(r"(?=.*(,|\d\.? \d|' '))(\[.*\]|\(.*\)|\{.*\})")
 
 
 def value_of(name: str) -> str:
@@ -58,8 +59,8 @@ def refuse_unclear(classes: Sequence[str], source: str, are_tags: bool) -> None:
     refuse(list(filter(_NO_VALUE.fullmatch, classes)), ", which often means none", remove)
     refuse(["-1"] if {"-1", "0"} <= known else [], " beside '0', where it often means none", remove)
     # A tag such as Case=Nom|Number=Sing is one class.
-    several = [name for name in classes if not are_tags and _joins_labels(name, known)]
-    refuse(several, ", which lists several classes, but a record can have only one", "Keep one for each record")
+    several = [name for name in classes if not are_tags and joins_labels(name, known)]
+    refuse(several, ", which lists several classes", "Set objective.name: multilabel to predict them all")
     words = [name for name in classes if not _INTEGER.fullmatch(name)]
     refuse(words if 2 * len(words) < len(classes) else [], " among numbers", remove)
     for twins in (group for group in _grouped(classes, folded) if len(group) > 1):
@@ -105,9 +106,10 @@ def match_labels(labels: Labels, classes: Sequence[str], numbering: Sequence[str
     return {name: number for name, number in found.items() if number is not None}
 
 
-def _joins_labels(name: str, known: set[str]) -> bool:
+def joins_labels(name: str, known: Set[str]) -> bool:
+    """Whether it is a list written as text, or is made of other labels."""
     parts = _BETWEEN_LABELS.split(name)
-    return bool(_WRITTEN_LIST.fullmatch(name)) or (len(parts) > 1 and known.issuperset(parts))
+    return bool(_WRITTEN_LIST.fullmatch(name)) or (len(parts) > 1 and set(parts) <= known)
 
 
 def _grouped(names: Iterable[str], key: Callable[[str], str]) -> Iterable[list[str]]:

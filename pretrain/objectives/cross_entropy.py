@@ -23,6 +23,12 @@ def summed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor, fused: bool
     return torch.stack(losses).sum()
 
 
+def cross_entropies(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """That of each row, in fp32."""
+    blocks = _blocks(logits, labels)
+    return torch.cat([functional.cross_entropy(rows.float(), part, reduction="none") for rows, part in blocks])
+
+
 def count_hits(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     if logits.is_cpu:
         # Here argmax takes ten times as long as amax, so it only runs on the rows whose label is at the top.

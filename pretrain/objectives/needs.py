@@ -13,11 +13,13 @@ from pretrain.tokenization.tokenizer import Vocabulary
 class DataNeeds:
     min_length: int = 3
     """The smallest `data.max_length`."""
+    default_limit: int | None = None
+    """The most that `data.max_length` becomes when the records decide, if the model takes more."""
     sentences: bool = False
     layout: Layout = "wrapped"
     column: Literal["label", "target"] | None = None
     """The column that each record must have beside its text."""
-    label_kind: Literal["class", "number", "tags"] | None = None
+    label_kind: Literal["class", "classes", "number", "tags", "answers"] | None = None
     mask_token: bool = False
     sentinels: bool = False
     accepts_words_column: bool = True

@@ -1,12 +1,13 @@
 """An objective that learns the labels of a file, and has metrics beside its loss."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import transformers
 
+from pretrain.data.readers.base import WORD_BREAK
 from pretrain.data.readers.columns import listed
 from pretrain.data.store.labels import Labels
 from pretrain.errors import UserError
@@ -18,9 +19,11 @@ from pretrain.objectives.needs import DataNeeds
 
 class Task(Objective):
     needs = DataNeeds(min_length=5, column="label", label_kind="class")
-    length_change = 0
+    length_change: int | None = 0
     main_metric = "accuracy"
     """The metric that ranks models."""
+    has_record_classes: ClassVar[bool] = False
+    """Whether classes belong to whole records, so that `class_ids` has a meaning."""
     class_names: Sequence[str] = ()
     """As `data.class_names` lists them."""
     _inherited: Sequence[str] = ()
@@ -44,12 +47,15 @@ class Task(Objective):
 
     def adopt_labels(self) -> None:
         """Use the classes of the trained model as they are, to score it or to resume its run."""
-        if self._problem_type not in (None, "single_label_classification") or len(self._inherited) < 2:
-            raise self._other_head("one of several classes")
+        self.check_head()
         if len(set(self._inherited)) < len(self._inherited):
             raise UserError("The model's config gives two classes one name.", "Fix its id2label.")
         self._use_classes(self._inherited)
         self._numbering = self.class_names or self._inherited
+
+    def check_head(self) -> None:
+        if self._problem_type not in (None, "single_label_classification") or len(self._inherited) < 2:
+            raise self._other_head("one of several classes")
 
     def learn_labels(self, labels: Labels) -> None:
         """Find the classes in the labels of the training data, unless a trained model's were adopted."""
@@ -63,6 +69,9 @@ class Task(Objective):
             names = [name for _, name in sorted(zip(rows, names, strict=True))]
         self._use_classes(names)
         self.accept_labels(labels)
+        self.check_variety(labels)
+
+    def check_variety(self, labels: Labels) -> None:
         refuse_constant(len(set(self._ids.values())), labels)
 
     def check_classes(self, names: Sequence[str], labels: Labels) -> None:
@@ -79,7 +88,15 @@ class Task(Objective):
         self._ids = ids | dict(self._ids)
 
     def label_value(self, name: str) -> float:
+        if WORD_BREAK in name:
+            raise UserError(
+                "A record has several classes.", "Prepare the table with this objective, or use multilabel."
+            )
         return self._ids[name] if name in self._ids else super().label_value(name)
+
+    def class_ids(self, label: str) -> list[int]:
+        """The classes of a record with this label."""
+        return [int(self.label_value(label))]
 
     def configure(self, config: transformers.PreTrainedConfig) -> None:
         if self.classes:
@@ -124,5 +141,5 @@ class Task(Objective):
         return UserError(
             f"The model's head is for {kind}, with the outputs {listed(self._inherited)}, "
             f"but objective.name: {self.config.name} predicts {predicted}.",
-            "cls and tagging score one class at a time, and regression one number. No objective scores other heads.",
+            "cls and tagging score one class, multilabel several, and regression one number. None scores other heads.",
         )

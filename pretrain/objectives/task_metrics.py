@@ -45,6 +45,17 @@ def class_metrics(labels: np.ndarray, predictions: np.ndarray, classes: Sequence
     }
 
 
+def multilabel_metrics(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
+    """Both have a row of flags for each record. `macro_f1` is the mean over the classes that occur in either."""
+    right, flagged = (labels & predictions).sum(0), labels.sum(0) + predictions.sum(0)
+    occurs = flagged > 0
+    return {
+        "micro_f1": float(2 * right.sum() / flagged.sum()) if occurs.any() else math.nan,
+        "macro_f1": float(np.mean(2 * right[occurs] / flagged[occurs])) if occurs.any() else math.nan,
+        "accuracy": float(np.mean((labels == predictions).all(1))),
+    }
+
+
 def regression_metrics(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
     """NaN if either side is constant."""
     from scipy import stats  # slow to import, and most runs never need it

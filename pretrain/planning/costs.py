@@ -4,8 +4,8 @@ import functools
 import logging
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +40,28 @@ from pretrain.planning.preparing import Work, time_and_disk
 from pretrain.planning.totals import in_total, layout_flags, merged_notes
 
 
+@dataclass(frozen=True)
+class Step:
+    """What it takes to time a phase's step."""
+
+    experiment: Experiment
+    settings: EngineSettings
+    survey: Survey
+    machine: Machine
+    tokens: float
+    micro_tokens: int
+    flops_per_token: float
+    estimated_seconds: float
+
+
+Timer = Callable[[Step, Path], float]
+"""Gives the seconds that a step computes for. It may write into the folder."""
+
+
 @preserved_process()
-def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float) -> dict[str, Any]:
+def plan(
+    experiment: Experiment, count: int | None, gpu: str | None, mfu: float, timer: Timer | None = None
+) -> dict[str, Any]:
     """The plan, as `--json` prints it."""
     experiment = check_experiment(experiment)
     machine = Machine.find(count, gpu, experiment.device)
@@ -51,11 +71,16 @@ def plan(experiment: Experiment, count: int | None, gpu: str | None, mfu: float)
             resolved.append(resolve(phase.experiment, machine.ranks, machine.fastest))
     with Console(sys.stderr), tempfile.TemporaryDirectory() as scratch:
         logging.getLogger("pretrain").setLevel(logging.WARNING)  # progress on a sample would mislead
-        return _plan(phases, resolved, machine, mfu, Path(scratch))
+        return _plan(phases, resolved, machine, mfu, timer, Path(scratch))
 
 
 def _plan(
-    phases: Sequence[Phase], resolved: Sequence[Settings], machine: Machine, mfu: float, scratch: Path
+    phases: Sequence[Phase],
+    resolved: Sequence[Settings],
+    machine: Machine,
+    mfu: float,
+    timer: Timer | None,
+    scratch: Path,
 ) -> dict[str, Any]:
     first, notes = _without_future_checkpoint(resolved[0].experiment)
     start, peak = find_start(for_finding_start(phases, first)), machine.peak_flops(resolved[0].engine.dtype)
@@ -70,7 +95,7 @@ def _plan(
             # A stand-in for the first phase's tokenizer may have other special ids than one for real text.
             if phase.number and (surveys[0].basis != "assumed" or {one.basis for one in surveys[-2:]} == {"assumed"}):
                 check_succession(surveys[-2].inputs, surveys[-1].inputs)
-            costs, assumed = _costs(experiment, settings.engine, start, surveys[-1], machine, peak, mfu, folder)
+            costs, assumed = _costs(experiment, settings.engine, start, surveys[-1], machine, peak, mfu, timer, folder)
         plans.append(costs)
         own_notes.append(assumed)
     total = in_total(phases, plans)
@@ -89,6 +114,7 @@ def _costs(
     machine: Machine,
     peak: float,
     mfu: float,
+    timer: Timer | None,
     scratch: Path,
 ) -> tuple[dict[str, Any], list[str]]:
     """Of one phase, with what they assume."""
@@ -106,12 +132,17 @@ def _costs(
     per_token = flops_per_token(model, data.mean_length, label_fraction)
     ranks = machine.ranks.size
     flops_per_second = ranks * peak * mfu / (4 / 3 if settings.activation_checkpointing else 1)
+    if timer and layout.fits:
+        estimate = step_tokens * per_token / flops_per_second
+        step = Step(experiment, settings, data, machine, step_tokens, layout.micro_tokens, per_token, estimate)
+        flops_per_second *= estimate / timer(step, scratch)
     sending = layout.communication_bytes / machine.link_bytes_per_second
     parameters = sum(parameter.numel() for parameter in model.parameters())
     seconds_per_step = step_tokens * per_token / flops_per_second + sending
     host, host_note = host_seconds(experiment, data, ranks, layout.micro_tokens, layouts.is_packed(settings), scratch)
     checkpoint = 4 * (parameters + state_values(model, experiment.optimizer))  # weights and moments, fp32
-    notes = [*data.notes, *_assumptions(experiment, machine, settings, peak, mfu), host_note]
+    reached = flops_per_second / (ranks * peak) if timer else mfu
+    notes = [*data.notes, *_assumptions(experiment, machine, settings, peak, reached, bool(timer)), host_note]
     notes += _left_behind(settings, advice[1].settings) if advice else []
     return {
         "model": redact(experiment.model.name or start.model_name),
@@ -201,14 +232,19 @@ def _left_behind(own: EngineSettings, shipped: EngineSettings) -> list[str]:
 
 
 def _assumptions(
-    experiment: Experiment, machine: Machine, settings: EngineSettings, peak: float, mfu: float
+    experiment: Experiment, machine: Machine, settings: EngineSettings, peak: float, mfu: float, is_timed: bool
 ) -> list[str]:
     is_cpu, precision = machine.ranks.device.type == "cpu", DTYPE_NAMES[settings.dtype]
     source = "its data sheet's peak" if machine.sheet else "the throughput of a plain matmul, timed just now"
+    speed = (
+        f"Time is that of a few real steps on made-up text, which reached an MFU of {mfu:.0%}"
+        if is_timed
+        else f"Time assumes that each device reaches an MFU of {mfu:.0%} (--peak_share)"
+    )
     notes = [
         "FLOPs count the matmuls of the forward and the backward pass, at the mean length of a sequence.",
-        f"Time assumes that each device reaches an MFU of {mfu:.0%} (--peak_share) of {peak / 1e12:.3g} TFLOP/s in "
-        f"{precision}: {source}. It leaves out starting, evaluating and saving.",
+        f"{speed} of {peak / 1e12:.3g} TFLOP/s in {precision}: {source}. "
+        "It leaves out starting, evaluating and saving.",
         "Memory is the process's peak, libraries included."
         if is_cpu
         else "Memory counts the tensors of a step without a device. Neither it nor the MFU was measured on a GPU.",

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pretrain.build.data import Data, learn_classes, load_data, mixed
+from pretrain.build.few_examples import draw_settings
 from pretrain.build.inputs import Inputs, resolve_inputs
 from pretrain.build.room import store_bytes
 from pretrain.build.starting_point import StartingPoint
@@ -121,7 +122,9 @@ def _of_files(
     trims_store = bool(data.max_tokens) and any(map(is_store, everything))
     if _is_prepared(everything) and not trims_store:
         return _counted(experiment, origin, Cache(scratch / "cache"), checks_stores=False)
-    if is_small and not trims_store:
+    # A draw from a sample could not be scaled up.
+    draws_here = draw_settings(data) and all(isinstance(file, LocalFile) for file in everything)
+    if (is_small or draws_here) and not trims_store:
         return _counted(experiment, origin, cache)
     # Only a download could tell whether a file without a version is in the cache.
     if all(isinstance(file, LocalFile) or file.file.version for file in everything):
@@ -146,7 +149,12 @@ def _of_files(
             train += [str(folder)] if len(groups) > 1 else named  # in a mixture, an entry is a source
         sample = replace(data, train=train, holdout=0.0, cache=str(scratch / "cache"), probe=None)
         sample = replace(sample, filters=[], dedup="none", max_tokens=None)  # they are accounted for
-        return _sampled(replace(experiment, data=sample), origin, parts, data.max_tokens, cleaning)
+        sample = replace(sample, examples_per_class=None, max_examples=None)
+        found = _sampled(replace(experiment, data=sample), origin, parts, data.max_tokens, cleaning)
+        found.notes.extend(
+            f"An epoch is taken to have all records. A sample ignores {key}." for key in draw_settings(data)
+        )
+        return found
     except PretrainError as error:
         _use_tokenizer_of_store(experiment, origin, everything)
         return _assumed(experiment, origin, scratch, error, len(groups), everything)
@@ -196,7 +204,7 @@ def _sampled(
         notes.append("A source whose server gives no size is taken to reach data.max_tokens.")
     if cleaners := [part.cleaner for part in parts if part.cleaner]:
         notes += _cleaning_notes(cleaning, cleaners, max_tokens)
-    if inputs.objective.needs.column and inputs.objective.needs.label_kind in ("class", "tags"):
+    if inputs.objective.needs.column and inputs.objective.needs.label_kind in ("class", "classes", "tags"):
         notes.append("The classes are taken to be those in the sample.")
     return Survey(inputs, "sampled", read.mean_length, order, notes + _full_vocabulary(inputs, sample), work, read)
 

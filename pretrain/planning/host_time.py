@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -51,25 +52,36 @@ def host_seconds(
     )
 
 
-def _made_up(experiment: Experiment, inputs: Inputs, scratch: Path) -> tuple[Inputs, Data]:
-    """Records of the tokenizer's own words, which fill every sequence."""
+def write_made_up_text(inputs: Inputs, path: Path, mean_length: float = math.inf) -> None:
+    """Records of the tokenizer's own words. They fill every sequence, unless the real ones are much shorter."""
     rng, tokenizer, objective = random.Random(0), inputs.tokenizer, inputs.objective
     ids = rng.sample(range(len(tokenizer)), min(len(tokenizer), 2000))
     known = [word for one in ids if (word := tokenizer.decode([one]).strip()).isalpha()] or ["a"]
     length = objective.max_length - 2 if objective.needs.column else 8 * objective.max_length
+    if mean_length < objective.max_length / 2:
+        length = max(1, round(mean_length) - 2)
 
     def record(number: int) -> dict[str, Any]:
         words = rng.choices(known, k=length)
         if objective.needs.label_kind == "tags":
             return {"tokens": words, "tags": rng.choices(["O", "B-X"], k=length)}
+        if objective.needs.label_kind == "answers":
+            answers = {"text": words[-1:], "answer_start": [0]}
+            return {"question": words[0], "context": " ".join(words[:1:-1]), "answers": answers}
+        if objective.needs.label_kind == "classes":
+            return {"text": " ".join(words), "label": rng.sample("abc", 2)}
         text = "\n".join(" ".join(words[at : at + _SENTENCE_WORDS]) for at in range(0, length, _SENTENCE_WORDS))
         column = objective.needs.column
         return {"text": text} | ({column: number % 2 if column == "label" else text} if column else {})
 
-    path = scratch / "made-up.jsonl"
-    path.write_text("".join(json.dumps(record(n)) + "\n" for n in range(max(16, _MADE_UP_WORDS // length))))
+    lines = (json.dumps(record(number)) + "\n" for number in range(max(16, _MADE_UP_WORDS // length)))
+    path.write_text("".join(lines), encoding="utf-8-sig")  # the mark overrules data.encoding
+
+
+def _made_up(experiment: Experiment, inputs: Inputs, scratch: Path) -> tuple[Inputs, Data]:
+    write_made_up_text(inputs, path := scratch / "made-up.jsonl")
     config = DataConfig(train=str(path), holdout=0.0, cache=str(scratch / "cache"))
-    files = find_data_files(config, type(objective), Cache(config.cache))
+    files = find_data_files(config, type(inputs.objective), Cache(config.cache))
     logger = logging.getLogger("pretrain")
     level = logger.level
     logger.setLevel(logging.ERROR)  # a warning about this text would mislead

@@ -49,14 +49,18 @@ def as_text(plan: Mapping[str, Any]) -> str:
         ]
         for row in plan["stages"]
     ]
-    notes = [
-        textwrap.fill(printable(note), _WIDTH, initial_indent="- ", subsequent_indent="  ", break_long_words=False)
-        for note in plan["assumptions"]
-    ]
+    notes = as_list(plan["assumptions"])
     layouts = [table(stages, 2), _advice(plan["recommended"])]
     if plan["phases"]:
         layouts = [_phases(plan["phases"]), f"Phase {plan['largest_phase']} needs the most memory:", *layouts]
-    return "\n\n".join([table(list(rows.items()), 2), *layouts, "\n".join(["~ marks an estimate.", *notes])])
+    return "\n\n".join([table(list(rows.items()), 2), *layouts, f"~ marks an estimate.\n{notes}"])
+
+
+def as_list(notes: Sequence[str]) -> str:
+    return "\n".join(
+        textwrap.fill(printable(note), _WIDTH, initial_indent="- ", subsequent_indent="  ", break_long_words=False)
+        for note in notes
+    )
 
 
 def _about(plan: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Small files that stand for a large source, so that the real readers and objectives can measure it."""
 
 import codecs
+import itertools
 import json
 import re
 import struct
@@ -15,11 +16,12 @@ from pretrain.data.files import DataFile, LocalFile, UrlFile
 from pretrain.data.readers import READERS, Format, format_of, read_passages, suffix_of
 from pretrain.data.readers.base import WORD_BREAK, Passage, Reading, ReadOptions
 from pretrain.data.readers.examples import Conventions, Record
+from pretrain.data.readers.squad import Question
 from pretrain.data.store.bundles import is_store
 from pretrain.data.store.streaming import PartialFile
 from pretrain.errors import UserError
 from pretrain.planning.stopwatches import SampleCleaner
-from pretrain.storage import remote
+from pretrain.storage import compression, remote
 from pretrain.storage.cache import Cache
 
 Item = TypeVar("Item")
@@ -34,6 +36,8 @@ _FEWEST_MEASURED_BYTES = 1 << 18
 _MOST_MEASURED_BYTES = 1 << 22
 """Decoders read ahead. So the stored bytes that a character takes are measured on more than the sample."""
 _BY_LINES = [READERS[name] for name in ("text", "jsonl", "csv", "pregenerated")]
+_COMPRESSED = (*compression.SUFFIXES, ".parquet")
+_USUAL_EXPANSION = 3
 _CHARACTERS_PER_TOKEN = 4
 _MEGATRON_INT32 = 4
 _EPOCH = re.compile(r"epoch_\d+\.json.*")
@@ -59,6 +63,49 @@ def _size_up_to(file: remote.RemoteFile, most: int) -> int:
 
 
 @dataclass
+class _Kind:
+    """The files of a source that are compressed alike, so that a byte of each holds about as much text."""
+
+    files: list[DataFile]
+    is_compressed: bool
+    has_sizes: bool
+    covered: float = 0
+    """The stored bytes that their part of the sample stands for."""
+    written: int = 0
+    """The size of that part."""
+
+    @classmethod
+    def all_of(cls, files: Sequence[DataFile], has_sizes: bool) -> list["_Kind"]:
+        by_ending: dict[str, list[DataFile]] = {}
+        for file in files:
+            ending = Path(file.parts[-1]).suffix.lower()
+            by_ending.setdefault(ending if ending in _COMPRESSED else "", []).append(file)
+        return [cls(own, bool(ending), has_sizes) for ending, own in by_ending.items()]
+
+    @property
+    def size(self) -> int:
+        return sum(map(self._size_of, self.files))
+
+    def choose(self, most: int) -> list[tuple["_Kind", DataFile, float]]:
+        """Each file with a guess at the text that it stands for."""
+        chosen = self.files[:: -(-len(self.files) // most)]
+        scale = (_USUAL_EXPANSION if self.is_compressed else 1) * self.size / sum(map(self._size_of, chosen))
+        return [(self, file, scale * self._size_of(file)) for file in chosen]
+
+    def _size_of(self, file: DataFile) -> int:
+        return file.size if self.has_sizes else 1
+
+
+def _sampled_fraction(kinds: Sequence[_Kind]) -> float:
+    """Of the text. A kind that was not reached is taken to be like the others."""
+    read = [kind for kind in kinds if kind.covered]
+    if not (whole := sum(kind.written * kind.size / kind.covered for kind in read)):
+        return 0.0
+    share = sum(kind.size for kind in read) / sum(kind.size for kind in kinds)
+    return share * sum(kind.written for kind in read) / whole
+
+
+@dataclass
 class SourceSample:
     """A folder with the starts of some of a source's files, after its filters."""
 
@@ -78,16 +125,17 @@ class SourceSample:
         files = [file for file in files if file.size or not has_sizes]
         if not files:
             raise UserError("The files are empty.")
-        chosen = files[:: -(-len(files) // _MOST_FILES)]
-        weights = [file.size if has_sizes else 1 for file in chosen]
-        total, covered = sum(file.size for file in files), 0.0
+        kinds = _Kind.all_of(files, has_sizes)
+        in_turns = itertools.zip_longest(*(kind.choose(max(1, _MOST_FILES // len(kinds))) for kind in kinds))
+        chosen = list(filter(None, itertools.chain(*in_turns)))
+        total, weights = sum(file.size for file in files), sum(weight for _, _, weight in chosen)
         most_fetched = min(_WHOLE_BYTES, total / 2) if has_sizes else _WHOLE_BYTES
         fetched, enough = 0, min(2 * _WHOLE_BYTES, max(SAMPLE_CHARACTERS, _ENOUGH_SHARE * total))
         measured = min(_MOST_MEASURED_BYTES, max(_FEWEST_MEASURED_BYTES, _ENOUGH_SHARE * total / len(chosen)))
         limit, cache = max(most_fetched, 2 * SAMPLE_CHARACTERS, 2 * measured), Cache(self.folder.parent / "cache")
         self.folder.mkdir()
-        for number, (file, weight) in enumerate(zip(chosen, weights, strict=True)):
-            characters = max(SAMPLE_CHARACTERS // 100, SAMPLE_CHARACTERS * weight // sum(weights))
+        for number, (kind, file, weight) in enumerate(chosen):
+            characters = max(SAMPLE_CHARACTERS // 100, int(SAMPLE_CHARACTERS * weight / weights))
             with PartialFile(file, self.options, cache, limit) as partial:
                 found = format_of(reading := partial.reading())
                 if found.records and self.cleaner:
@@ -96,17 +144,19 @@ class SourceSample:
                     if file.size > (_WHOLE_BYTES if isinstance(file, LocalFile) else most_fetched):
                         raise UserError(f"{file} is too large to sample in its format, {found.name}.")
                     with reading.stored_bytes() as stored:
-                        covered += (self.folder / file.parts[-1]).write_bytes(stored.read())
+                        size = (self.folder / file.parts[-1]).write_bytes(stored.read())
+                    kind.covered, kind.written = kind.covered + size, kind.written + size
                     break
                 stored_bytes = self._copy_start(reading, found, characters, measured, self.folder / f"part{number}")
-                covered += stored_bytes * (file.size / max(partial.size, 1) if file.index else 1)
+                kind.covered += stored_bytes * (file.size / max(partial.size, 1) if file.index else 1)
+                kind.written += sum(path.stat().st_size for path in self.folder.glob(f"part{number}*"))
             if (fetched := fetched + partial.fetched_bytes) > enough:
                 break
         if not any(self.folder.iterdir()):
             raise UserError("No document of the sample passes data.filters." if self.cleaner else "It holds no text.")
-        if self.options.needs_column == "label" and self.options.label_kind != "tags":
+        if self.options.needs_column == "label" and self.options.label_kind not in ("tags", "answers", "classes"):
             _add_second_label(self.folder, replace(self.options, fields=()))
-        return covered / total if has_sizes else None
+        return _sampled_fraction(kinds) if has_sizes else None
 
     def _copy_start(self, reading: Reading, found: Format, characters: int, measured: float, stem: Path) -> float:
         """Gives the stored bytes that the copy stands for."""
@@ -161,13 +211,26 @@ def _write_records(passages: Iterable[Passage], options: ReadOptions, target: Pa
             text += passage.text
             if not passage.ends_document:
                 continue
-            record = {
+            record: dict[str | int, object] = {
                 options.words_column or options.text_column or "text": text.replace(WORD_BREAK, " "),
                 second: passage.target,
                 options.label_column or "label": passage.label,
             }
+            if options.label_kind == "classes":
+                record[options.label_column or "label"] = passage.label.split(WORD_BREAK) if passage.label else []
+            elif options.label_kind == "answers":
+                record = _question_record(passage, options)
             print(json.dumps({name: value for name, value in record.items() if value is not None}), file=lines)
             text = ""
+
+
+def _question_record(passage: Passage, options: ReadOptions) -> dict[str | int, object]:
+    question = Question.from_label(str(passage.label))
+    return {
+        options.text_column or "context": question.context,
+        options.target_column or "question": passage.target,
+        options.label_column or "answers": [{"answer_start": start, "text": text} for start, text in question.answers],
+    }
 
 
 def _write_ids(documents: Sequence[Record], stem: Path) -> None:

@@ -36,7 +36,7 @@ def _copy_rows(data: Data) -> dict[str, str]:
     named = [source.corpus for source in data.split.sources.eval.values()]
     split_off = 0 if named else data.validation.num_tokens
     rows = {}
-    if tokens := data.whole.num_tokens - data.train.num_tokens - split_off:
+    if tokens := data.left_out_tokens - split_off:
         count = data.whole.select(data.split.split.left_out.tolist()).num_documents - (
             0 if named else data.validation.num_documents
         )

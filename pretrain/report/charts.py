@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pretrain.metrics import formatting
 from pretrain.report.runs import Axis, Run
+from pretrain.report.scorecards import Model
 
 WIDTH, HEIGHT = 400, 244
 LEFT, RIGHT, TOP, BOTTOM = 48, 384, 18, 220
@@ -18,6 +19,7 @@ _LOGARITHMIC_FROM = 50
 _LETTER_WIDTH = 6
 
 Tick = tuple[float, str]
+Scale = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Curve:
     """The range of the values that each point averages, so that spikes stay visible."""
     dots: list[tuple[float, float, str]]
     not_finite: list[float]
+    is_baseline: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,8 @@ def chart(runs: Sequence[Run], key: str, title: str, axis: Axis, from_zero: bool
     }
     if not points:
         return None
-    longest = max(float(np.nan_to_num(x).max()) for x, _ in points.values()) or 1.0
-    unit, x_name = formatting.time_unit(longest) if axis == "seconds" else (1, axis)
-    marks = _round_values(0, longest / unit, min_step=0 if axis == "seconds" else 1)
-
-    def to_x(x: np.ndarray) -> np.ndarray:
-        return np.round(LEFT + (RIGHT - LEFT) * x / longest, 1)
-
+    to_x, x_ticks, x_name = _horizontal(max(float(np.nan_to_num(x).max()) for x, _ in points.values()) or 1.0, axis)
     to_y, y_ticks, is_logarithmic = _vertical(np.concatenate([run.finite(key) for run in runs]), from_zero)
-    x_ticks = [(float(to_x(np.array(mark * unit))), _label(mark)) for mark in marks if mark * unit <= longest]
     curves = [
         _curve(number, to_x(x[series.phases == phase]), series.values[series.phases == phase], to_y, len(x))
         for number, (x, series) in points.items()
@@ -72,7 +68,30 @@ def chart(runs: Sequence[Run], key: str, title: str, axis: Axis, from_zero: bool
     return Chart(title + ", log scale" * is_logarithmic, x_name, x_ticks, y_ticks, curves, boundaries, names)
 
 
-def _phase_starts(run: Run, axis: Axis, to_x: Callable[[np.ndarray], np.ndarray]) -> list[Tick]:
+def checkpoint_chart(runs: Sequence[Sequence[Model]], task: str, title: str) -> Chart | None:
+    """The scores of each run's checkpoints in a band of one standard deviation, and the score of random weights."""
+    scores, baselines = {}, {}
+    for number, models in enumerate(runs):
+        cells = [(model.step, model.cells[task]) for model in models if math.isfinite(model.cells[task].mean)]
+        if cells:
+            scores[number] = np.nan_to_num([(step, cell.mean, cell.std) for step, cell in cells]).T
+            if (random := models[-1].random.get(task)) and math.isfinite(random.mean):
+                baselines[number] = random.mean
+    if not scores:
+        return None
+    outlines = {number: np.append(mean + std, (mean - std)[::-1]) for number, (_, mean, std) in scores.items()}
+    to_x, x_ticks, x_name = _horizontal(max(steps[-1] for steps, _, _ in scores.values()) or 1.0, "steps")
+    to_y, y_ticks, _ = _vertical(np.concatenate([*outlines.values(), list(baselines.values())]), may_be_log=False)
+    curves = []
+    for number, (steps, means, _) in scores.items():
+        band = _joined(to_x(np.append(steps, steps[::-1])), to_y(outlines[number]))
+        curves.append(replace(_curve(number, to_x(steps), means, to_y, len(steps)), band=band))
+    for number, mean in baselines.items():
+        curves.append(Curve(number, _joined(np.array([LEFT, RIGHT]), to_y(np.full(2, mean))), "", [], [], True))
+    return Chart(title, x_name, x_ticks, y_ticks, curves, [], [])
+
+
+def _phase_starts(run: Run, axis: Axis, to_x: Scale) -> list[Tick]:
     starts = run.phase_starts() if run.has_phases else {}
     places = to_x(run.along(axis, np.array(list(starts.values()), float))).tolist()
     return [(x, str(run.phases[number].name)) for x, number in zip(places, starts, strict=True) if x < RIGHT]
@@ -88,9 +107,19 @@ def _phase_names(starts_by_run: Sequence[list[Tick]]) -> list[Tick]:
     return [(x, name) for (x, name), end in zip(longest, ends, strict=True) if _LETTER_WIDTH * len(name) <= end - x]
 
 
-def _vertical(values: np.ndarray, from_zero: bool) -> tuple[Callable[[np.ndarray], np.ndarray], list[Tick], bool]:
+def _horizontal(longest: float, axis: Axis) -> tuple[Scale, list[Tick], str]:
+    unit, name = formatting.time_unit(longest) if axis == "seconds" else (1, axis)
+    marks = _round_values(0, longest / unit, min_step=0 if axis == "seconds" else 1)
+
+    def to_x(x: np.ndarray) -> np.ndarray:
+        return np.round(LEFT + (RIGHT - LEFT) * x / longest, 1)
+
+    return to_x, [(float(to_x(np.array(mark * unit))), _label(mark)) for mark in marks if mark * unit <= longest], name
+
+
+def _vertical(values: np.ndarray, from_zero: bool = False, may_be_log: bool = True) -> tuple[Scale, list[Tick], bool]:
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-    is_logarithmic = not from_zero and low > 0 and high / low > _LOGARITHMIC_FROM
+    is_logarithmic = may_be_log and not from_zero and low > 0 and high / low > _LOGARITHMIC_FROM
     if is_logarithmic:
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         marks, ends = [10.0**power for power in powers[:: 1 + len(powers) // 8]], (powers[0], powers[-1])
@@ -119,9 +148,7 @@ def _label(value: float) -> str:
     return f"{value:.1e}".replace(".0e", "e").replace("e-0", "e-") if 0 < abs(value) < 1e-3 else f"{value:.5g}"
 
 
-def _curve(
-    run: int, x: np.ndarray, values: np.ndarray, to_y: Callable[[np.ndarray], np.ndarray], points_of_run: int
-) -> Curve:
+def _curve(run: int, x: np.ndarray, values: np.ndarray, to_y: Scale, points_of_run: int) -> Curve:
     not_finite = np.unique(x[np.isnan(values)] // 4 * 4).tolist()
     x, values = x[~np.isnan(values)], values[~np.isnan(values)]
     if len(x) <= _MAX_POINTS:

@@ -5,7 +5,6 @@ import bisect
 import io
 import json
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -42,7 +41,8 @@ class Series:
 class Run:
     name: str
     location: str
-    finished: bool
+    exported_step: int | None
+    """The step whose weights `model/` has, once the run has finished."""
     settings: dict[str, Any]
     starts: list[dict[str, Any]]
     fingerprints: dict[str, str]
@@ -50,6 +50,10 @@ class Run:
     series: dict[str, Series]
     """By their keys in metrics.jsonl. `seconds` is the time spent training, without the pauses between starts."""
     phases: list[ListedPhase]
+
+    @property
+    def finished(self) -> bool:
+        return self.exported_step is not None
 
     @property
     def has_phases(self) -> bool:
@@ -73,6 +77,10 @@ class Run:
         value = float(self.series[key].values[-1]) if key in self.series else math.nan
         return None if math.isnan(value) else value
 
+    def at(self, key: str, step: int) -> float:
+        values = self.series[key].values[self.series[key].steps == step] if key in self.series else np.empty(0)
+        return float(values[-1]) if len(values) else math.nan
+
     def last_step_of(self, key: str) -> int | None:
         return int(self.series[key].steps[-1]) if key in self.series else None
 
@@ -95,21 +103,6 @@ class Run:
         return np.interp(steps, np.append(0, known.steps), np.append(0, known.values))
 
 
-def read_runs(names: Sequence[str]) -> tuple[list[Run], list[str]]:
-    """Also returns the files and folders that are not runs, which `runs/*` may well match."""
-    folders = list(dict.fromkeys(one if is_url(one) else str(Path(one).expanduser().resolve()) for one in names))
-    found = {folder: _read(folder, name) for folder, name in zip(folders, short_names(folders), strict=True)}
-    runs, others = list(filter(None, found.values())), [folder for folder, run in found.items() if not run]
-    for folder in others:
-        if not runs or not os.path.exists(folder):  # noqa: PTH110  it accepts any string
-            inner = [] if is_url(folder) else sorted(Path(folder).glob(f"*/{METRICS}"))
-            raise UserError(
-                f"{folder} is not a run's folder: it has no {METRICS} with metrics.",
-                f"Name the runs in it, such as {inner[0].parent}." if inner else "Name the `output` of an experiment.",
-            )
-    return runs, others
-
-
 def short_names(folders: Sequence[str]) -> list[str]:
     """The shortest ending of each path that distinguishes it from the others."""
     paths = [redact(folder).rstrip("/").split("/") for folder in folders]
@@ -121,7 +114,9 @@ def short_names(folders: Sequence[str]) -> list[str]:
     return list(map(shortest, paths))
 
 
-def _read(folder: str, name: str) -> Run | None:
+def read_run(folder: str, name: str) -> Run | None:
+    """None if the folder is no run's."""
+
     def content(file: str) -> bytes:
         with _open(folder, file) as opened:
             return opened.read()
@@ -139,11 +134,10 @@ def _read(folder: str, name: str) -> Run | None:
     settings |= {f"phases.{phase.name}.{key}": value for phase in phases for key, value in phase.settings.items()}
     with suppress(ValueError, LookupError, TypeError):  # one JSON's name can stand for different contents
         settings["engine"] = str(json.loads(content(ENGINE))["_summary"])
-    finished = bool(marker and marker.finished)
     return Run(
         name=name,
         location=redact(folder),
-        finished=finished,
+        exported_step=marker.exported_step if marker else None,
         settings=settings,
         starts=starts,
         fingerprints=_fingerprints(starts, marker),

@@ -9,7 +9,7 @@ import numpy as np
 
 from pretrain.config.experiment import DEFAULT_LENGTH
 from pretrain.metrics import formatting
-from pretrain.metrics.keys import SOURCE_LOSS
+from pretrain.metrics.keys import PAIRS_ACCURACY, SOURCE_LOSS
 from pretrain.report.runs import OF_SOURCE, Run, short_names
 from pretrain.runs.files import PHASES
 
@@ -87,7 +87,8 @@ def _is_mixed(run: Run) -> bool:
 
 def evaluation_keys(runs: Sequence[Run]) -> list[str]:
     """The losses first."""
-    keys = dict.fromkeys(key for run in runs for key in run.series if key.startswith(("eval_", "probe_")))
+    beginnings = ("eval_", "probe_", PAIRS_ACCURACY)
+    keys = dict.fromkeys(key for run in runs for key in run.series if key.startswith(beginnings))
     return sorted((key for key in keys if not key.endswith("_seconds")), key=lambda key: not key.endswith("_loss"))
 
 
@@ -133,13 +134,13 @@ def shown(setting: Any) -> str:
 
 def overview(runs: Sequence[Run]) -> list[list[str]]:
     """A heading, and a row for each run."""
-    losses = ["loss", *(key for key in unnamed_keys(runs) if key.endswith("_loss"))]
-    rows = [["run", "state", "step", "tokens", "time", "tokens/s", *losses]]
+    keys = ["loss", *(key for key in unnamed_keys(runs) if key.endswith("_loss") or key == PAIRS_ACCURACY)]
+    rows = [["run", "state", "step", "tokens", "time", "tokens/s", *keys]]
     for run, totals in zip(runs, map(summary, runs), strict=True):
         state = "finished" if run.finished else "unfinished"
         row = [run.name, state, f"{totals['step']:,}", formatting.count(totals["tokens"])]
         row += [formatting.duration(totals["seconds"]), formatting.count(totals["tokens_per_second"])]
-        rows.append(row + [_last_loss(run, key) for key in losses])
+        rows.append(row + [_last_value(run, key) for key in keys])
     return rows
 
 
@@ -154,17 +155,17 @@ def phase_table(runs: Sequence[Run]) -> list[list[str]]:
                 continue
             row += [f"{first:,} to {first + totals['steps'] - 1:,}", formatting.count(totals["tokens"])]
             row += [formatting.duration(totals["seconds"]), formatting.count(totals["tokens_per_second"])]
-            rows.append(row + [_last_loss(run.during(number), key) for key in ("loss", "eval_loss")])
+            rows.append(row + [_last_value(run.during(number), key) for key in ("loss", "eval_loss")])
     return rows
 
 
 def source_table(runs: Sequence[Run]) -> list[list[str]]:
     """A heading, and a row for each source of a mixture."""
-    rows = [[name, *(_last_loss(run, key) for run in runs)] for key, name in source_names(runs).items()]
+    rows = [[name, *(_last_value(run, key) for run in runs)] for key, name in source_names(runs).items()]
     return [["eval_loss by source", *(run.name for run in runs)], *rows]
 
 
-def _last_loss(run: Run, key: str) -> str:
+def _last_value(run: Run, key: str) -> str:
     value, step = run.last(key), run.last_step_of(key)
     if step is None:
         return formatting.UNKNOWN

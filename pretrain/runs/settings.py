@@ -20,8 +20,8 @@ from pretrain.storage.atomic import write_json, write_text
 
 _SOURCES = ("model.name", "tokenizer.name", "tokenizer.target")
 _PATHS = (*_SOURCES, "output", "data.cache", "start.checkpoint")
-_DATA_PATTERNS = ("data.train", "data.eval", "data.probe")
-_DATA_KEYS = ("train", "eval", "probe", "filters")
+_DATA_PATTERNS = ("data.train", "data.eval", "data.probe", "data.minimal_pairs")
+_DATA_KEYS = ("train", "eval", "probe", "minimal_pairs", "filters")
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _absolute_data(name: str, value: Any) -> Any:
-    if name == "train":
+    if name in ("train", "minimal_pairs"):
         return [absolute(entry) for entry in as_list(value)]
     if name == "eval":
         sets = {own: list(map(absolute, entries)) for own, entries in named_sets(value).items()}

@@ -1,4 +1,4 @@
-"""Labelled runs of format 1 and 2 that read one text of a record. They go on so, though a pair may now be found."""
+"""Whether a labelled run read single texts. One of format 1 or 2 goes on so, though a pair may now be found."""
 
 import hashlib
 from contextlib import suppress
@@ -15,8 +15,15 @@ NO_SECOND_TEXT = ("data.target_column", "none")
 
 def read_single_texts(run: Path) -> bool:
     state = _last_state(run)
-    facts = state.identity["data"] if state and not state.data else {}
-    return "data.column.target" in facts and facts["data.column.target"] == of_empty_texts(facts["data.documents"])
+    return state is not None and not state.data and trained_on_pairs(state) is False
+
+
+def trained_on_pairs(state: RunState) -> bool | None:
+    """None if the run has no record of it, as with data that was tokenized already."""
+    facts = state.identity["data"]
+    if "data.column.target" not in facts:
+        return None
+    return facts["data.column.target"] != of_empty_texts(facts["data.documents"])
 
 
 def _last_state(run: Path) -> RunState | None:

@@ -19,7 +19,7 @@ from pretrain.storage.cache import Cache, digest
 
 WITHOUT_EFFECT = """
     output data.cache time_limit hang_timeout log_every eval_every profile checkpoint tracking deepspeed device
-    batch.micro_tokens guard.max_skipped guard.max_rollbacks
+    batch.micro_tokens guard.max_skipped guard.max_rollbacks data.minimal_pairs data.pairs_per_set
     model.attention model.activation_checkpointing model.optimized model.compile
 """.split()
 """Keys and sections that change neither the model nor its validation loss."""

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pretrain.build.data import Data
 from pretrain.build.inputs import Inputs
+from pretrain.build.pair_tokens import is_masked_lm
 from pretrain.config.experiment import Experiment, ModelConfig, TokenizerConfig
 from pretrain.config.objective_settings import unused_keys
 from pretrain.config.phases import phases_of
@@ -51,12 +52,12 @@ class Validation:
             # The same labels are predicted, however their texts are tokenized and cut.
             labels = objective.labels_of(list(examples.every())).tolist()
             return cls(loss, "", digest([experiment.data.eval, labels]), 0, 0.0, False, None)
-        is_masked_lm = objective.terms[0] == "mlm" and not objective.extra_targets
-        has_bytes = is_masked_lm and all(real_text(inputs.files, name) for name in data.eval_sets)
+        is_masked = is_masked_lm(type(objective))
+        has_bytes = is_masked and all(real_text(inputs.files, name) for name in data.eval_sets)
         files = digest([experiment.data.eval, repr(inputs.files.options)]) if has_bytes else None
         text = digest([corpus.fingerprint, corpus.other_fingerprints, config.join_documents])
         vocabulary = inputs.vocabulary.fingerprint
-        return cls(loss, vocabulary, text, objective.max_length, config.eval_mask_rate, is_masked_lm, files)
+        return cls(loss, vocabulary, text, objective.max_length, config.eval_mask_rate, is_masked, files)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any] | None) -> "Validation | None":
@@ -129,7 +130,7 @@ class Comparison:
             hang_timeout=trained.hang_timeout,
         )
         metric, size = ("bits_per_byte", "sample_bytes") if in_bytes else ("loss", "predictions")
-        sets = evaluate(experiment, _SAMPLE_BYTES * in_bytes).values()
+        sets = evaluate(experiment, _SAMPLE_BYTES * in_bytes)[0].values()
         return sum(one[metric] * one[size] for one in sets) / sum(one[size] for one in sets)
 
     @property

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pretrain.errors import redact
 from pretrain.metrics import formatting
+from pretrain.metrics.keys import PAIRS_ACCURACY
 from pretrain.sweeps.grid import shown
 
 State = Literal["finished", "diverged", "failed", "unfinished", "unscored"]
@@ -25,7 +26,7 @@ class Row:
     tokens: int | None = None
     eval_loss: float | None = None
     score: float | None = None
-    """The value of the metric that ranks the trials. The lowest is the best."""
+    """The value of the metric that ranks the trials. The lowest loss is the best, or the highest accuracy."""
     group: int | None = None
     """From 1. Only scores within a group compare."""
     rank: int | None = None
@@ -55,7 +56,7 @@ class Ranking:
     def of(cls, rows: Sequence[Row], metric: str, note: str, report: str | None) -> "Ranking":
         scored = [row for row in rows if row.score is not None and math.isfinite(row.score)]
         ranked: list[Row] = []
-        for row in sorted(scored, key=lambda row: (row.group, row.score)):
+        for row in sorted(scored, key=lambda row: (row.group, _sign(metric) * (row.score or 0))):
             ranked.append(replace(row, rank=1 + sum(other.group == row.group for other in ranked)))
         others = [replace(row, score=None, group=None) for row in rows if row not in scored]
         return cls(rows=ranked + others, metric=metric, note=note, report=report)
@@ -83,7 +84,7 @@ class Ranking:
             )
             for (group, settings), values in scores.items()
         ]
-        return sorted(means, key=lambda one: (one.group, -one.seeds, one.mean))
+        return sorted(means, key=lambda one: (one.group, -one.seeds, _sign(self.metric) * one.mean))
 
     def as_json(self) -> str:
         runs = {"runs": list(map(asdict, self.rows)), "best": self.best and asdict(self.best)}
@@ -119,6 +120,10 @@ class Ranking:
 
     def _group(self, cell: str) -> list[str]:
         return [cell] * any((row.group or 0) > 1 for row in self.rows)
+
+
+def _sign(metric: str) -> int:
+    return -1 if metric == PAIRS_ACCURACY else 1
 
 
 def _cell(value: float | None) -> str:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from pretrain.errors import Diverged, echo
 from pretrain.report.page import write_page
-from pretrain.report.runs import read_runs
+from pretrain.report.reading import read_report
 from pretrain.runs.files import METRICS
 from pretrain.storage.run_layout import SWEEP
+from pretrain.sweeps.by_pairs import PairComparison, check_same_pairs
 from pretrain.sweeps.checking import check_trial, checked_settings
 from pretrain.sweeps.comparing import Comparison, Validation
 from pretrain.sweeps.folder import SweepFolder
@@ -22,12 +23,14 @@ from pretrain.trials.trial import Outcome, Trial
 _REPORT = "report.html"
 
 
-def sweep(output: str | None, points: Sequence[Point], workers: int | None) -> Ranking:
+def sweep(output: str | None, points: Sequence[Point], workers: int | None, by_pairs: bool = False) -> Ranking:
     """Run the trials, or resume them. Under a launcher, every rank calls this. `workers` is as for `driving`."""
     path = local_folder(output, "runs/sweep")
     with driving([point.experiment for point in points], workers, isolates=True) as driver:
         with driver.ranks.together():
             settings = checked_settings(points, driver.ranks)
+            if by_pairs:
+                check_same_pairs([point.experiment for point in points])
         with locked(path, driver.ranks, SWEEP, "a sweep"):
             folder = driver.on_main_rank(lambda: SweepFolder(path))
             names = driver.on_main_rank(
@@ -39,10 +42,14 @@ def sweep(output: str | None, points: Sequence[Point], workers: int | None) -> R
                 for name, point in zip(names, points, strict=True)
             ]
             outcomes, present = _check(trials, folder, driver)
-            _train([trial for trial in trials if trial.name not in outcomes], outcomes, folder, driver)
+            untrained = [trial for trial in trials if trial.name not in outcomes]
+            checked = [trial for trial in trials if trial.name in present]
+            if untrained and not by_pairs and (note := _comparison(checked, folder, present).note):
+                _say(f"Warning: {note}", driver)
+            _train(untrained, outcomes, folder, driver)
             rows = {one.name: _row(one, point, outcomes[one.name]) for one, point in zip(trials, points, strict=True)}
             finished = [trial for trial in trials if rows[trial.name].eval_loss is not None]
-            comparison = _comparison(finished, folder, present)
+            comparison = PairComparison(dict.fromkeys(rows, 1)) if by_pairs else _comparison(finished, folder, present)
             rows |= _scored(finished, rows, comparison, driver)
             report = driver.on_main_rank(lambda: _write_report(path, names))
     return Ranking.of(list(rows.values()), comparison.metric, comparison.note, report)
@@ -74,8 +81,6 @@ def _check(
         if not (checked.result and record.validation):  # else its loss is of the text as it was then
             record.validation = checked.validation
     driver.on_main_rank(folder.save)
-    if len(known) < len(trials) and (note := _comparison(left, folder, present).note):
-        _say(f"Warning: {note}", driver)
     return known, present
 
 
@@ -109,7 +114,7 @@ def _comparison(trials: Sequence[Trial], folder: SweepFolder, present: Mapping[s
 
 
 def _scored(
-    finished: Sequence[Trial], rows: Mapping[str, Row], comparison: Comparison, driver: Driver
+    finished: Sequence[Trial], rows: Mapping[str, Row], comparison: Comparison | PairComparison, driver: Driver
 ) -> dict[str, Row]:
     if comparison.metric == "eval_loss":
         scores = [Outcome(rows[trial.name].eval_loss) for trial in finished]
@@ -129,7 +134,7 @@ def _scored(
 def _write_report(path: Path, names: Sequence[str]) -> str | None:
     if not (begun := [str(path / name) for name in names if (path / name / METRICS).exists()]):
         return None
-    write_page(read_runs(begun)[0], path / _REPORT)
+    write_page(read_report(begun), path / _REPORT)
     return str(path / _REPORT)
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from typing import Any, Literal
 
 import transformers
-from tokenizers import models, normalizers
+from tokenizers import Tokenizer, models, normalizers
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from pretrain.errors import UserError
@@ -32,10 +32,13 @@ def applies_nfc(tokenizer: transformers.PreTrainedTokenizerBase) -> bool:
 def add_nfc(tokenizer: transformers.PreTrainedTokenizerBase) -> None:
     """A tokenizer written in Python has no normalizer to extend, and stays as it is."""
     if tokenizer.is_fast and not applies_nfc(tokenizer):
-        backend = tokenizer.backend_tokenizer
-        old: Any = backend.normalizer
-        steps = [*old] if hasattr(old, "__getitem__") else [old] if old else []
-        backend.normalizer = normalizers.Sequence([normalizers.NFC(), *steps])
+        prepend_normalizers(tokenizer.backend_tokenizer, [normalizers.NFC()])
+
+
+def prepend_normalizers(backend: Tokenizer, first: list[normalizers.Normalizer]) -> None:
+    old: Any = backend.normalizer
+    steps = [*old] if hasattr(old, "__getitem__") else [old] if old else []
+    backend.normalizer = normalizers.Sequence([*first, *steps])
 
 
 def return_type_ids(tokenizer: transformers.PreTrainedTokenizerBase, returns: bool) -> None:

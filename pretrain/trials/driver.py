@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
@@ -23,6 +22,8 @@ from pretrain.trials.trial import Outcome, Trial, Value, Work, attempt
 from pretrain.trials.workers import Worker, local_gpus, worker_variables
 
 OnOutcome = Callable[[Trial, Outcome[Any]], None]
+Take = Callable[[], Trial | None]
+"""Gives the next trial, or None if there is none until another has ended."""
 
 
 def train_trial(trial: Trial) -> Result | None:
@@ -77,26 +78,33 @@ class Driver:
         on_outcome: OnOutcome = lambda trial, outcome: None,
     ) -> list[Outcome[Value]]:
         """In the trials' order. Unless it `keeps_going`, an error is raised, once the other trials have saved."""
-        outcomes: list[Outcome[Value]] = [Outcome()] * len(trials)
+        waiting, ended = iter(trials), dict[int, Outcome[Value]]()
 
-        def end(number: int, outcome: Outcome[Value]) -> None:
-            outcomes[number] = outcome
-            self.is_stopped |= any(self.ranks.gather(outcome.is_stopping or bool(outcome.error and not keeps_going)))
-            if outcome.error and keeps_going and self.ranks.is_main:
-                echo(f"Error in {trials[number].name}: {outcome.error}", is_error=True)
-            on_outcome(trials[number], outcome)
+        def note(trial: Trial, outcome: Outcome[Value]) -> None:
+            ended[id(trial)] = outcome
+            on_outcome(trial, outcome)
 
-        if self._variables:
-            self._side_by_side(work, trials, end)
-        else:
-            # Ranks can go on together only after a failure that all of them had at the same point.
-            survives: type[Exception] = Exception if self.ranks.size == 1 else Diverged
-            for number, trial in enumerate(trials):
-                if not self.is_stopped:
-                    end(number, attempt(work, self._with_time_left(trial), survives if keeps_going else ()))
+        self.as_they_come(work, lambda: next(waiting, None), keeps_going, note)
+        outcomes = [ended.get(id(trial), Outcome()) for trial in trials]
         if not keeps_going and (errors := [outcome.error for outcome in outcomes if outcome.error]):
             raise errors[0]
         return outcomes
+
+    def as_they_come(self, work: Work[Any], take: Take, keeps_going: bool, on_outcome: OnOutcome) -> None:
+        """For trials that follow from the outcomes of others. It ends when none is at work and `take` gives none."""
+
+        def end(trial: Trial, outcome: Outcome[Any]) -> None:
+            self.is_stopped |= any(self.ranks.gather(outcome.is_stopping or bool(outcome.error and not keeps_going)))
+            if outcome.error and keeps_going and self.ranks.is_main:
+                echo(f"Error in {trial.name}: {outcome.error}", is_error=True)
+            on_outcome(trial, outcome)
+
+        if self._variables:
+            return self._side_by_side(work, take, end)
+        # Ranks can go on together only after a failure that all of them had at the same point.
+        survives: type[Exception] = Exception if self.ranks.size == 1 else Diverged
+        while not self.is_stopped and (trial := take()):
+            end(trial, attempt(work, self._with_time_left(trial), survives if keeps_going else ()))
 
     def on_main_rank(self, function: Callable[[], Value]) -> Value:
         """Its value or its error, on every rank."""
@@ -108,15 +116,17 @@ class Driver:
         for worker in self._workers.values():
             worker.close()
 
-    def _side_by_side(self, work: Work[Any], trials: Sequence[Trial], end: Callable[[int, Outcome[Any]], None]) -> None:
-        waiting, busy, stop = deque(range(len(trials))), dict[int, int](), StopRequests(deadline=None)
+    def _side_by_side(self, work: Work[Any], take: Take, end: OnOutcome) -> None:
+        busy, may_have_more, stop = dict[int, Trial](), True, StopRequests(deadline=None)
         with stop.listening():
-            while busy or (waiting and not self.is_stopped):
+            while busy or (may_have_more and not self.is_stopped):
                 self.is_stopped |= bool(stop.reason)
                 for slot in range(len(self._variables)):
-                    if slot not in busy and waiting and not self.is_stopped:
-                        busy[slot] = waiting.popleft()
-                        self._idle_worker(slot).begin(work, self._with_time_left(trials[busy[slot]]))
+                    if slot not in busy and may_have_more and not self.is_stopped:
+                        if trial := take():
+                            busy[slot] = trial
+                            self._idle_worker(slot).begin(work, self._with_time_left(trial))
+                        may_have_more = bool(trial)
                 Worker.wait([self._workers[slot] for slot in busy])
                 for slot in list(busy):
                     worker = self._workers[slot]
@@ -124,6 +134,7 @@ class Driver:
                         worker.stop(at_once=stop.is_insisting)
                     if outcome := worker.outcome():
                         end(busy.pop(slot), outcome)
+                        may_have_more = True
         self.is_stopped |= bool(stop.reason)
 
     def _idle_worker(self, slot: int) -> Worker:

@@ -213,13 +213,15 @@ def test_a_mount_without_locks_is_refused(workspace, mounts):
         assert "has no file locks" in job.output and "Lustre with flock" in job.output
 
 
-@pytest.mark.parametrize("corpus", ["synthetic", "en_wiki"])
-def test_the_main_job_is_killed_and_resumes_to_the_losses_of_a_local_run(workspace, mounts, corpus, request):
+def test_the_main_job_is_killed_and_resumes_to_the_losses_of_a_local_run(workspace, mounts, request):
+    """On Wikipedia's text where that is at hand."""
     settings = {"steps": 40, "checkpoint__every": 5, "eval_every": 20, "data__holdout": 0.05}
-    if corpus == "en_wiki":
-        source = request.getfixturevalue("shared") / "data/en_wiki"
+    if os.environ.get("PRETRAIN_SHARED"):
+        (source := workspace.folder / "wiki").mkdir()
+        for name in ("part-0.jsonl.xz", "part-1.jsonl.xz"):  # one for each host to tokenize
+            shutil.copy(request.getfixturevalue("shared") / "data/en_wiki" / name, source)
         settings |= {"tokenizer__name": None, "tokenizer__vocab_size": 2000, "data__max_length": 128}
-        settings |= {"model__overrides": NO_DROPOUT, "optimizer__lr": 1e-3, "data__holdout": 0.002}
+        settings |= {"model__overrides": NO_DROPOUT, "optimizer__lr": 1e-3, "data__holdout": 0.004}
         shutil.copytree(source, mounts.server / "text")
     else:
         source = workspace.corpus

@@ -33,6 +33,21 @@ def test_a_reader_that_leaves_causes_no_traceback():
     assert "BrokenPipe" not in done.stderr
 
 
+def test_a_users_objects_are_finalized_at_exit():
+    """As those of a custom objective are, which may have a file to finish."""
+    script = """
+import os, pretrain.main
+class Recorder:
+    def __del__(self, write=os.write):
+        write(1, b"finalized")
+recorder = Recorder()
+recorder.itself = recorder
+pretrain.main.run()
+"""
+    done = run([sys.executable, "-c", script, "migrate", "uer", "--"])
+    assert (done.returncode, done.stdout[-9:]) == (0, "finalized")
+
+
 def test_files_and_flags_layer_in_order(tmp_path, capsys):
     (tmp_path / "a.yaml").write_text("seed: 5\nsteps: 9\noptimizer: {lr: 1e-3, eps: 1e-7}\nmodel: {overrides: {a: 1}}")
     (tmp_path / "b.yaml").write_text(
@@ -119,7 +134,7 @@ def test_the_public_names():
     assert all(getattr(pretrain, name).__name__ == name for name in pretrain.__all__)
     assert set(pretrain.__all__) == set(
         "Callback Example Experiment Objective Prepared Result RunFailed Targets UserError".split()
-        + "convert evaluate finetune load_experiment plan prepare train".split()
+        + "convert evaluate finetune load_experiment plan predict prepare scorecard train".split()
     )
 
 

@@ -63,7 +63,8 @@ def follow(tmp_path, monkeypatch, capsys):
 
     def run_command(words):
         has_json = words[0] not in ("train", "report")
-        status = main([*words, *shrink * (words[0] != "report"), *["--json"] * has_json])
+        first_phase = [f"--phases.causal.steps={STEPS}"] * ("cpu_30min" in words)
+        status = main([*words, *shrink * (words[0] != "report"), *first_phase, *["--json"] * has_json])
         output = capsys.readouterr()
         assert status == 0, (words, output.err)
         return json.loads(output.out) if has_json else None
@@ -140,7 +141,7 @@ def test_a_model_for_a_new_language(follow):
     transcript = follow("new-language.md")
     results, variables = transcript.results, transcript.variables
     assert not transcript.other_commands
-    assert len(logged("runs/trial", "loss")) == STEPS
+    assert len(logged("runs/trial", "loss")) == 2 * STEPS
 
     tokenizer = variables["tokenizer"]
     assert variables["sentence"] in transcript.printed  # although the corpus has none of its capitals or umlauts

@@ -30,10 +30,14 @@ def write_the_readme_inputs(workspace):
     experiment = yaml.safe_load(block("yaml")) | {"steps": 2, "device": "cpu"}
     experiment["model"]["overrides"] = SHAPE
     (folder / "run.yaml").write_text(yaml.safe_dump(experiment))
+    task = {"train": "labelled.csv", "test": "test.csv", "learning_rates": [1e-3], "seeds": 1, "steps": 1}
+    (folder / "suite.yaml").write_text(yaml.safe_dump({"tasks": {"parity": task}}))
     (folder / "hosts").write_text("localhost slots=1\n")
     (folder / "pretrain").symlink_to(ROOT / "pretrain")
-    with (folder / "labelled.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([("text", "label"), *((text, n % 2) for n, text in enumerate(workspace.documents))])
+    rows = [(text, n % 2) for n, text in enumerate(workspace.documents)]
+    for name, part in {"labelled.csv": rows[10:], "test.csv": rows[:10]}.items():
+        with (folder / name).open("w", newline="") as file:
+            csv.writer(file).writerows([("text", "label"), *part])
 
 
 @pytest.mark.integration
@@ -55,7 +59,8 @@ def test_the_commands_of_the_readme_run(workspace, monkeypatch, capsys):
     capsys.readouterr()
     exec(block("python"))
     assert "token_str" in capsys.readouterr().out
-    for path in ("report.html", "runs/tuned/model/model.safetensors", "runs/half/model.safetensors"):
+    models = [f"runs/{name}/model.safetensors" for name in ("tuned/model", "half")]
+    for path in ("report.html", "runs/scores/report.html", "predictions.jsonl", *models):
         assert (workspace.folder / path).is_file()
 
 

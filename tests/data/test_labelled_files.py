@@ -22,6 +22,7 @@ GLUE = {
     "QQP": ("id qid1 qid2 question1 question2 is_duplicate".split(), ["1", "2", "3", "{a}", "{b}", "{y}"], "10"),
     "QNLI": ("index question sentence label".split(), ["0", "{a}", "{b}", "{y}"], ["entailment", "not_entailment"]),
     "RTE": ("index sentence1 sentence2 label".split(), ["0", "{a}", "{b}", "{y}"], ["entailment", "not_entailment"]),
+    "WNLI": ("index sentence1 sentence2 label".split(), ["0", "{a}", "{b}", "{y}"], "10"),
     "MNLI": (
         f"{MNLI} sentence1 sentence2 label1 gold_label".split(),
         ["0", "3", "3n", "slate", "( a )", "( b )", "(ROOT a)", "(ROOT b)", "{a}", "{b}", "other", "{y}"],
@@ -181,7 +182,7 @@ def test_quoting_can_be_turned_off_and_on(tmp_path):
         ("a.tsv", "text\tlabel\na b c\tO O\na b\tO B-X\nb a\tO O\n", None, "line 2: 3 words, but 2 tags"),
         ("a.tsv", "genre\tsentence2\tlabel\nnews\tone doc\t1\n", None, "'sentence2', but no field 'sentence1'"),
         ("a.jsonl", '{"premise": "one doc", "label": 1}\n', None, "'premise', but no field 'hypothesis'"),
-        ("a.jsonl", '{"text": "a", "labels": [1]}\n{"text": "b", "labels": [0, 1]}\n', None, "line 2: .* 2 labels"),
+        ("a.jsonl", '{"text": "a", "labels": [1]}\n{"text": "b", "labels": [0, 1]}\n', "cls", "line 2: .* 2 labels"),
         ("a.conll", "a O\nb O\n\nc O\nd\n", None, "sentence at line 4: word 2 has 1 columns"),
     ],
 )

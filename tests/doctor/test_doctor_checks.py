@@ -140,7 +140,8 @@ def test_speed_and_mfu_follow_from_the_tokens_and_the_matmuls_that_pytorch_count
         return result
 
     monkeypatch.setitem(kernels.KERNELS, "sdpa", kernels.plain)  # PyTorch counts these two
-    monkeypatch.delitem(packed.OPTIMIZATIONS, "linear")
+    others = {name: row for name, row in packed.OPTIMIZATIONS.items() if name != "linear"}
+    monkeypatch.setattr(packed, "OPTIMIZATIONS", others)  # delitem would put it back in another place
     monkeypatch.setattr(Engine, "step", counted)
     monkeypatch.setattr(
         MetricsRecorder, "on_log", lambda self, line: self.lines.append({**line, "time": next(seconds)})

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.processes import train_on_two_ranks
+from tests.support.pairs import write_pairs
+from tests.support.processes import train_under_deepspeed
 from tests.support.reference import train_plainly
 from tests.support.workspace import engine_json
 
@@ -61,13 +62,19 @@ FAULTS += [("loss", precision, stage) for stage, precision in enumerate(["fp16",
 
 
 @pytest.fixture(scope="module")
-def runs(module_workspace):
+def evaluated(module_workspace):
+    return PAIRS | {"data__minimal_pairs": write_pairs(module_workspace.folder / "minimal_pairs.jsonl", 31)}
+
+
+@pytest.fixture(scope="module")
+def runs(module_workspace, evaluated):
     flags = module_workspace.flags
     jobs = [{"flags": flags(name, **SGD | settings)} for name, (_, settings) in NUMERICS.items()]
     for name, stage in OPTIMIZERS:
         jobs.append({"flags": flags(f"{name}-{stage}", **BASE, optimizer__name=name, deepspeed=engine(stage))})
     for stage in STAGES:
-        jobs.append({"flags": flags(f"pairs-{stage}", **PAIRS, deepspeed=engine(stage, gradient_accumulation_steps=5))})
+        accumulating = engine(stage, gradient_accumulation_steps=5)
+        jobs.append({"flags": flags(f"pairs-{stage}", **evaluated, deepspeed=accumulating)})
         jobs.append({"flags": flags(f"mlm-{stage}", steps=12, deepspeed=engine(stage))})
     for offload in (False, True):
         settings = BASE | {"optimizer__name": "lamb", "deepspeed": engine(1, "bf16", offload=offload)}
@@ -76,7 +83,7 @@ def runs(module_workspace):
         settings = SGD | {"deepspeed": engine(stage, precision)}
         spoil = {"kind": kind, "steps": [2], "rank": 1}
         jobs.append({"flags": flags(f"{kind}-{precision}-{stage}", **settings), "spoil": spoil})
-    train_on_two_ranks(module_workspace.folder, jobs)
+    train_under_deepspeed(module_workspace.folder, jobs)
     return module_workspace
 
 
@@ -88,12 +95,12 @@ def plain_sgd(module_workspace):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_two_ranks_with_accumulation_give_the_losses_of_one_without(runs, stage):
+def test_two_ranks_with_accumulation_give_the_losses_of_one_without(runs, evaluated, stage):
     runs.train("one", steps=12, deepspeed=engine_json(0, gradient_clipping=CLIPPING))
     assert runs.series(f"mlm-{stage}") == pytest.approx(runs.series("one"), abs=1e-4)
     assert runs.series(f"mlm-{stage}", "tokens") == runs.series("one", "tokens")
-    runs.train("one-pairs", **PAIRS, deepspeed=engine_json(0, gradient_clipping=CLIPPING))
-    for key in ("loss", "nsp_loss", "eval_loss", "eval_nsp_accuracy"):
+    runs.train("one-pairs", **evaluated, deepspeed=engine_json(0, gradient_clipping=CLIPPING))
+    for key in ("loss", "nsp_loss", "eval_loss", "eval_nsp_accuracy", "minimal_pairs_accuracy"):
         assert runs.series(f"pairs-{stage}", key) == pytest.approx(runs.series("one-pairs", key), abs=1e-4)
 
 

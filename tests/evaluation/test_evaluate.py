@@ -10,6 +10,7 @@ from pretrain import UserError
 from pretrain.commands import dispatch
 from pretrain.evaluation.text_samples import PIECE_BYTES, sample_pieces
 from tests.support.labelled import write_labelled
+from tests.support.pairs import write_pairs
 from tests.support.processes import Job
 from tests.support.reference import padded
 from tests.support.stages import data_of
@@ -129,6 +130,7 @@ def test_two_ranks_give_the_metrics_of_one(workspace, trained, capsys):
     sets = {"many": str(workspace.corpus), "one": str(write_jsonl(workspace.folder / "one.jsonl", ["ban bat den"]))}
     common = ["--json", f"--data.cache={workspace.folder}/cache"]
     scoring = ["evaluate", str(trained.folder / "run"), f"--data.eval={json.dumps(sets)}", "--sample_bytes=300"]
+    scoring += [f"--minimal_pairs={write_pairs(workspace.folder / 'pairs.jsonl', 150)}"]
     tuning = ["finetune", str(trained.folder / "run"), f"--data.train={tagged}", f"--data.probe={probe}", "--seeds=2"]
     tuning += ["--steps=3", "--optimizer.lr=1e-2", "--model.overrides.hidden_dropout_prob=0"]
     tuning += ["--model.overrides.attention_probs_dropout_prob=0"]
@@ -140,4 +142,5 @@ def test_two_ranks_give_the_metrics_of_one(workspace, trained, capsys):
         dispatch([*words, *common, "--deepspeed={}", f"--output={workspace.folder}/one"])
         alone, (together,) = json.loads(capsys.readouterr().out), re.findall(r"(?m)^\{.*", job.output)
         assert json.loads(together)[key] == {name: pytest.approx(one, rel=1e-4) for name, one in alone[key].items()}
+        assert key != "sets" or json.loads(together)["minimal_pairs"] == alone["minimal_pairs"]
     assert workspace.series("two/seed-1", "probe_accuracy") == workspace.series("one/seed-1", "probe_accuracy")

@@ -190,7 +190,7 @@ def test_a_loaded_head_is_kept_only_for_its_own_classes(workspace):
 def test_a_head_of_another_kind_is_not_scored(workspace, capsys, names, problem):
     folder, _ = classifier(workspace, names, problem_type=problem)
     with pytest.raises(UserError, match=f"head is for {problem}"):
-        evaluate(workspace, capsys, folder, f"--data.eval={write_table(workspace, [0, 1])}")
+        evaluate(workspace, capsys, folder, f"--data.eval={write_table(workspace, [0, 1])}", "--objective.name=cls")
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def test_cut_records_are_counted(workspace, capsys):
         ("text,text_b,label\nban,a,0\nbat,b,1\n", "text,label\nban,1\n", [], "test.csv has no column with a second"),
         ("text,label\nban,0\nbat,1\n", "", ["--start.checkpoint=other"], "starts from MODEL"),
         ("text,label\nban,0\nbat,1\n", "", ["--data.text_column=query"], "no column 'query'"),
-        ("text,label\nban,0\nbat,1\n", "", ["--objective.name=mlm"], "Use cls, regression or tagging"),
+        ("text,label\nban,0\nbat,1\n", "", ["--objective.name=mlm"], "Use cls, multilabel, regression"),
         ("text,label\nban,0\nbat,1\n", "", ["--output=."], "is not a fine-tuning's"),
     ],
 )

@@ -134,6 +134,7 @@ def test_the_tokenizer_advertises_the_longest_length_of_any_stage(workspace):
         ("electra", {"": "feature-extraction", "generator": "fill-mask"}),
         ("cls", {"": "text-classification"}),
         ("tagging", {"": "token-classification"}),
+        ("qa", {"": "question-answering"}),
         ("lm", {"": "text-generation"}),
         ("t5", {"": "text2text-generation"}),
     ],

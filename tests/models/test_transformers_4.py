@@ -54,7 +54,7 @@ def exported(tmp_path_factory):
     root, expected = tmp_path_factory.mktemp("exports"), {}
     for variant, (preset, overrides) in VARIANTS.items():
         for model in trained_models(preset, overrides):
-            if overrides and "Classification" in type(model).__name__:
+            if overrides and type(model).__name__.endswith(("Classification", "QuestionAnswering")):
                 continue
             folder = root / variant / type(model).__name__
             weights = {name: parameter.detach() for name, parameter in model.named_parameters()}

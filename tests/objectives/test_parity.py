@@ -28,6 +28,7 @@ CROSSINGS = [
     ("cls_mlm", "deberta-v2-tiny"),
     ("tagging", "deberta-v2-tiny"),
     ("regression", "modernbert-tiny"),
+    *(("qa", f"{family}-tiny") for family in ("roberta", "distilbert", "modernbert", "deberta-v2")),
     ("albert", "bert-tiny"),
     ("bert", "albert-tiny"),
     ("lm", "bert-tiny"),
@@ -40,7 +41,9 @@ CROSSINGS = [
 
 def set_up(workspace, objective, preset, **more):
     settings = settings_for(workspace, objective, preset) | more
-    settings["model__overrides"] |= {"seq_classif_dropout": 0.0} if preset == "distilbert-tiny" else {}
+    settings["model__overrides"] |= (
+        {"seq_classif_dropout": 0.0, "qa_dropout": 0.0} if preset == "distilbert-tiny" else {}
+    )
     if (objective, preset) == ("regression", "modernbert-tiny"):  # `cls` covers the preset's pooling, by the mean
         settings["model__overrides"] |= {"classifier_pooling": "cls"}
     setup = stages.set_up(workspace.experiment(**settings))

@@ -24,8 +24,9 @@ AUTO = {
     **dict.fromkeys(["bert", "albert", "electra"], transformers.AutoModelForPreTraining),
     **dict.fromkeys(["lm", "bilm"], transformers.AutoModelForCausalLM),
     **dict.fromkeys(["mt", "t5", "gsg", "bart"], transformers.AutoModelForSeq2SeqLM),
-    **dict.fromkeys(["cls", "regression"], transformers.AutoModelForSequenceClassification),
+    **dict.fromkeys(["cls", "multilabel", "regression"], transformers.AutoModelForSequenceClassification),
     "tagging": transformers.AutoModelForTokenClassification,
+    "qa": transformers.AutoModelForQuestionAnswering,
 }
 UER = """albert bart bert bert_dynamic bilm cls cls_mlm cls_mlm_pairs_dynamic cls_pairs gsg lm mlm mlm_dynamic mt
 prefixlm t5""".split()

@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import json
+import lzma
 import math
 import random
 import re
@@ -202,6 +203,19 @@ def test_a_large_corpus_is_sampled_until_it_is_prepared(workspace, planned, monk
     assert sampled["tokens"] == pytest.approx(counted["tokens"], rel=0.15)
 
 
+def test_compressed_files_beside_plain_ones_count_by_their_text(workspace, planned, monkeypatch):
+    monkeypatch.setattr(samples, "SAMPLE_CHARACTERS", 80_000)
+    (folder := workspace.folder / "mixed").mkdir()
+    documents = make_documents(8000)
+    for number in range(15):
+        write_jsonl(folder / f"{number:02}.jsonl", documents[number:2000:15])
+    packed = write_jsonl(workspace.folder / "most.jsonl", documents[2000:]).read_bytes()
+    (folder / "most.jsonl.xz").write_bytes(lzma.compress(packed))
+    plan = planned(*workspace.flags(data__train=folder, data__max_length=512), "--gpu=a100")
+    assert plan["data"] == "sampled"
+    assert plan["tokens_per_epoch"] == pytest.approx(sum(len(text.split()) + 2 for text in documents), rel=0.1)
+
+
 @pytest.mark.parametrize("objective", ["tagging", "regression"])
 def test_so_is_a_large_labelled_file(workspace, planned, monkeypatch, objective):
     monkeypatch.setattr(samples, "SAMPLE_CHARACTERS", 40_000)
@@ -390,3 +404,25 @@ def test_a_mixture_of_a_store_and_text_with_a_vocabulary_to_learn(workspace, pla
 def test_mistakes_are_named(workspace, capsys, flags, message):
     assert main(["plan", *workspace.flags(), *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_large_files_of_questions_and_of_label_sets_are_sampled_unless_records_are_drawn(
+    workspace, planned, monkeypatch
+):
+    monkeypatch.setattr(samples, "SAMPLE_CHARACTERS", 2000)
+    monkeypatch.setattr(host_time, "_MADE_UP_WORDS", 100)
+    texts = [" ".join(WORDS[number % 50 : number % 50 + 9]) for number in range(300)]
+    asked = [{"question": "ban", "answers": [{"answer_start": 0, "text": text[:3]}]} for text in texts]
+    paragraphs = [{"context": text, "qas": [one]} for text, one in zip(texts, asked, strict=True)]
+    files = {
+        "qa": {"data": [{"title": "a", "paragraphs": [one]} for one in paragraphs]},
+        "multilabel": [{"text": text, "label": WORDS[: number % 3]} for number, text in enumerate(texts)],
+    }
+    for name, content in files.items():
+        (path := workspace.folder / f"{name}.json").write_text(json.dumps(content))
+        flags = workspace.flags(objective__name=name, data__train=path)
+        sampled, assumed = planned(*flags), planned(*flags, "--data.train=absent")
+        assert (sampled["data"], assumed["data"]) == ("sampled", "assumed"), sampled["assumptions"]
+        assert sampled["host_seconds_per_step"] and assumed["host_seconds_per_step"], assumed["assumptions"]
+    drawn = planned(*flags, "--data.max_examples=24", "--steps=null", "--epochs=1")
+    assert (drawn["data"], drawn["steps"]) == ("counted", 24 / 8)

@@ -19,18 +19,30 @@ class Page(HTMLParser):
     def __init__(self, file):
         super().__init__()
         self.tags, self.text, self.charts = [], "", {}
+        self.rows, self._is_in_cell = [], False
         self.feed(file.read_text(encoding="utf-8"))
+        self.rows = [[" ".join(cell.split()) for cell in row] for row in self.rows]
 
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)
         self.tags.append((tag, attributes))
+        if tag == "tr":
+            self.rows.append([])
+        if tag in ("th", "td"):
+            self.rows[-1].append("")
+            self._is_in_cell = True
         if tag == "svg":
             self.shapes = self.charts.setdefault(attributes.get("aria-label"), {"polyline": [], "polygon": []})
         if "points" in attributes:
             self.shapes[tag].append([tuple(map(float, pair.split(","))) for pair in attributes["points"].split()])
 
+    def handle_endtag(self, tag):
+        self._is_in_cell &= tag not in ("th", "td")
+
     def handle_data(self, data):
         self.text += data
+        if self._is_in_cell:
+            self.rows[-1][-1] += data
 
 
 def write_run(folder, lines, settings=None, start_times=()):

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from pretrain.models.presets import PRESETS
 from pretrain.objectives import OBJECTIVES
+from tests.support.questions import make_questions, write_rows
 from tests.support.workspace import NO_DROPOUT, PIECES, WORDS
 
 _SMALL = {
@@ -14,6 +15,7 @@ _SMALL = {
     **dict.fromkeys(["intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"], 24),
     "embedding_size": 8,
 }
+_LABELS = {"regression": "score", "multilabel": "tags"}
 
 
 def small(preset):
@@ -33,6 +35,8 @@ def settings_for(workspace, objective, preset=None):
         row |= {"score": len(text) / 200, "tags": [word[0] for word in text.split()]}
         rows.append(row | {"text_b": workspace.documents[number - 1] if number % 2 else ""})
     table.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if objective == "qa":
+        table = write_rows(workspace.folder / "questions.jsonl", make_questions(unanswerable=True, longest=24))
     return {
         "objective__name": objective,
         "model__name": preset,
@@ -40,7 +44,7 @@ def settings_for(workspace, objective, preset=None):
         "tokenizer__name": vocabulary,
         "data__train": table,
         "data__holdout": 0.15,
-    } | ({"data__label_column": "score"} if objective == "regression" else {})
+    } | ({"data__label_column": _LABELS[objective]} if objective in _LABELS else {})
 
 
 def _rows(rows, fill):
@@ -87,8 +91,17 @@ def stock_loss(objective, model, examples):
         return by_hand(model(**inputs).logits, "lm")
     if name == "cls":
         return model(**inputs, labels=per_row("cls")).loss
+    if name == "multilabel":
+        return model(**inputs, labels=torch.cat([torch.tensor(e.targets[name].labels) for e in examples])).loss
     if name == "regression":
         return model(**inputs, labels=per_row("regression").float()).loss
+    if name == "qa":  # one sequence at a time, since the stock loss would count padding among the positions
+        losses = []
+        for row, example in enumerate(examples):
+            start, end = torch.tensor(example.targets["span"].labels)[:, None]
+            alone = {key: tensor[row : row + 1, : example.length] for key, tensor in inputs.items()}
+            losses.append(model(**alone, start_positions=start, end_positions=end).loss)
+        return torch.stack(losses).mean()
     if name == "tagging":
         return model(**inputs, labels=_labels(examples, "tags", ids)).loss
     labels = _labels(examples, "mlm", ids)

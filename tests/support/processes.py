@@ -10,8 +10,10 @@ import subprocess
 import sys
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
+from tests.support.worker import train_all
 from tests.support.workspace import ROOT
 
 BIN = Path(sys.executable).parent
@@ -48,6 +50,12 @@ def deepspeed(folder, ranks, *arguments):
 
 
 def train_on_two_ranks(folder, jobs):
+    job = Job(folder, ["--help"], ranks=2, prepare=partial(train_all, jobs))
+    assert job.statuses() == [0, 0], job.output[-6000:]
+
+
+def train_under_deepspeed(folder, jobs):
+    """The same under the launcher, where four processes do the slow imports first."""
     listing = folder / "jobs.json"
     listing.write_text(json.dumps(jobs))
     done = deepspeed(folder, 2, "--module", "tests.support.worker", listing)

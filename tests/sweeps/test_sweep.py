@@ -13,6 +13,7 @@ from pretrain.sweeps.checking import check_trial
 from pretrain.training import run as running
 from pretrain.trials.trial import Trial
 from tests.support.objectives import settings_for
+from tests.support.pairs import write_pairs
 from tests.support.workspace import PIECES, SHAPE, make_documents, snapshot, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -152,3 +153,13 @@ def test_a_validation_file_that_changed_between_commands_is_noticed(workspace, c
 def test_joined_documents_are_another_validation_text(workspace):
     apart, joined = (Trial("", workspace.experiment(objective__join_documents=one)) for one in (False, True))
     assert check_trial(apart).validation.text != check_trial(joined).validation.text
+
+
+def test_minimal_pairs_rank_the_highest_accuracy_first_whatever_the_objective(workspace, capsys):
+    words = [*command(workspace, "objective.name=lm,mlm"), "--metric=minimal_pairs_accuracy"]
+    assert "Set data.minimal_pairs" in printed(capsys, words, 2)
+    result = printed(capsys, [*words, f"--data.minimal_pairs={write_pairs(workspace.folder / 'pairs.jsonl', 50)}"])
+    first, second = (workspace.series(run["output"], "minimal_pairs_accuracy")[-1] for run in result["runs"])
+    assert [run["score"] for run in result["runs"]] == [first, second]
+    assert first > second
+    assert (result["best"], result["ranked_by"]) == (result["runs"][0], "minimal_pairs_accuracy")

@@ -36,6 +36,19 @@ def test_each_gpu_has_a_worker_that_takes_one_trial_after_another(tmp_path, two_
         pass
 
 
+def test_workers_take_the_trials_that_an_outcome_leads_to(tmp_path):
+    waiting, later, ended = trials_in(tmp_path, "a"), trials_in(tmp_path, "b", "c"), {}
+
+    def note(trial, outcome):
+        ended[trial.name] = outcome.value
+        waiting.extend(later * (trial.name == "a"))
+
+    with driving([Experiment(device="cpu")], 2) as driver:
+        driver.as_they_come(light_work.end_as_named, lambda: waiting.pop() if waiting else None, True, note)
+    assert sorted(ended) == ["a", "b", "c"]
+    assert ended["b"] != ended["c"]
+
+
 def test_the_others_go_on_in_a_new_process_after_a_failure(tmp_path):
     trials = trials_in(tmp_path, "a", "diverged", "b", "killed", "c", "bug", "d")
     with driving([Experiment(device="cpu")], 1) as driver:

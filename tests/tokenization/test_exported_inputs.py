@@ -37,6 +37,7 @@ CASES = [
     ("new char", "electra", "electra"),
     ("new space", "regression", "deberta-v2"),
     ("vocab.txt", "cls", "roberta"),
+    ("roberta", "qa", "roberta"),
     ("vocab.txt", "bilm", "bert"),
     ("merges", "words", "modernbert"),
     ("tokenizer.json", "prefixlm", "bert"),
@@ -49,7 +50,7 @@ CASES = [
     ("roberta", "prefixlm", "roberta"),
     ("new wordpiece", "mlm", "^"),
     ("gpt2 + words", "lm", "gpt2"),
-    ("gpt2", "cls", "bert"),
+    ("gpt2", "multilabel", "bert"),
     ("t5", "t5", "t5"),
     ("new unigram", "t5", "^"),
     ("t5", "mt", "t5"),
@@ -82,13 +83,17 @@ ONE_SENTENCE = {"fragments": SPACED + UNSPACED, "gaps": [" ", "", "   ", "\t"]}
 def records_and_calls(objective, rng):
     """A file's records, and the calls of the tokenizer that must give inputs of training."""
     texts = [hard_text(rng, rng.randint(1, 12)) for _ in range(24)]
-    if objective in ("cls", "cls_mlm", "regression", "prefixlm", "mt"):
+    if objective in ("cls", "cls_mlm", "multilabel", "regression", "prefixlm", "mt"):
         pairs = list(zip(texts, texts[::-1], strict=True))
-        pairs += [(text, "") for text in texts[:4] if objective in ("cls", "cls_mlm", "regression")]
+        pairs += [(text, "") for text in texts[:4] if objective not in ("prefixlm", "mt")]
         key = "target" if objective in ("prefixlm", "mt") else "text_pair"
         records = [{"text": a, key: b, "label": n % 2} for n, (a, b) in enumerate(pairs)]
         cut = {"truncation": True, "max_length": RECORD_LENGTH}
         return records, [{"text": a} | ({"text_pair": b} if b and objective != "mt" else {}) | cut for a, b in pairs]
+    if objective == "qa":
+        pairs = [(f"ban {a} den", f"kit {b}") for a, b in zip(texts, texts[::-1], strict=True)]
+        records = [{"question": a, "context": b, "answers": {"text": ["kit"], "answer_start": [0]}} for a, b in pairs]
+        return records, [{"text": a, "text_pair": b} for a, b in pairs]
     if objective == "tagging":
         spaced = [rng.choices([word for word in SPACED if " " not in word], k=6) + UNSPACED[:n] for n in (0, 1) * 8]
         unspaced = [[*rng.choices(UNSPACED, k=5), "ban"] for _ in range(4)]

@@ -66,9 +66,11 @@ class ReadOptions:
     needs_column: str | None = None
     """What the objective needs beside the text: "label" or "target"."""
     label_kind: str | None = None
-    """What that label is: a "class", which is the default, a "number", "tags", one for each word, or "any"."""
+    """What that label is: a "class", which is the default, a "number", several "classes", "tags" or "any"."""
     fields: tuple[str, ...] = ()
     """The fields of a record that filters need, or `ALL_FIELDS`."""
+    ignores_labels: bool = False
+    """For predictions: labels may be missing and are not read, and an empty row of a table is a record too."""
 
     @classmethod
     def of(cls, config: DataConfig, needs_column: str | None = None, label_kind: str | None = None) -> "ReadOptions":
@@ -113,6 +115,8 @@ class Reading:
         """How the file was understood, for the summary."""
         self.made_for: str | None = None
         """The objective, for a format whose examples are laid out for one."""
+        self.text_column: str | None = None
+        """The column that the texts were found in."""
         self.label_column: str | None = None
         """The column that the labels were found in."""
         self.class_names: list[str] = []

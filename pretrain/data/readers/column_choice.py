@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pretrain.data.readers.base import NO_COLUMN, BadRecord, ReadOptions
+from pretrain.data.readers.label_sets import flag_count, flag_of
 from pretrain.errors import DataSettingNeeded
 
 LIKELY_NAMES = frozenset(
@@ -15,6 +16,7 @@ LIKELY_NAMES = frozenset(
 )
 LABEL_NAMES = ("label", "labels", "gold_label", "is_duplicate", "class", "category", "quality", "score")
 TAG_NAMES = ("tags", "ner_tags", "labels", "label", "upos", "pos_tags")
+SET_NAMES = (*LABEL_NAMES, "tags", "classes", "categories", "topics")
 WORDS_NAMES = ("tokens", "words", "text", "text_a", "sentence")
 PAIR_NAMES = (
     ("question1", "question2"),
@@ -33,6 +35,7 @@ _HALVES = (("sentence1", "sentence2"), ("premise", "hypothesis"), *(pair for pai
 """Names that only make sense as one half of a pair."""
 _HALF = re.compile(r"question|query|claim|answer|response|context|passage|evidence|premise|(text|sentence)_?[12ab]")
 _NOT_TEXT = re.compile(r"(.*[_ ])?(id|idx|index|key|url|date|time|timestamp|label|lang|language|source|split)|")
+_NOT_A_CLASS = re.compile(r"(.*[_ ])?(id|idx|index|split)|label|")
 _ABOUT_TEXT = re.compile(r"(.*[_ ])?(title|subject|author|name|user|note|tag|keyword|meta|metadata)s?|label[_ ].*")
 _LETTER = r"[^\x00-@\[-`{-\x7f]"
 # Two words, a script without spaces, or a protein.
@@ -44,6 +47,12 @@ class Columns(NamedTuple):
     text: str
     target: str | None
     label: str | None
+    flags: tuple[str, ...] = ()
+    """The fields with a 0 or a 1 for each class. `label` is set too if there is one field, with a list of them."""
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, (self.text, self.target, self.label, *self.flags))))
 
 
 @dataclass
@@ -55,6 +64,10 @@ class _Field:
     has_letters: bool = False
     may_hide_text: bool = False
     """Whether it was ever empty or nested, and so may be where the text really is."""
+    flags: int = 0
+    """The records in which it is a 0 or a 1."""
+    flag_counts: frozenset[int] = frozenset()
+    """The lengths of its lists of those, and 0 for any other value."""
 
     @property
     def is_prose(self) -> bool:
@@ -64,9 +77,12 @@ class _Field:
 class Survey:
     """What each field holds in the records so far."""
 
-    def __init__(self, records: Iterable[Mapping[str, Any]] = (), ignored: Collection[str] = ()) -> None:
+    def __init__(
+        self, records: Iterable[Mapping[str, Any]] = (), ignored: Collection[str] = (), counts_flags: bool = False
+    ) -> None:
         self.fields: dict[str, _Field] = defaultdict(_Field)
-        self._ignored = ignored
+        self.records = 0
+        self._ignored, self._counts_flags = ignored, counts_flags
         for record in records:
             self.add(record)
 
@@ -75,10 +91,14 @@ class Survey:
         return sum(field.characters for field in self.fields.values())
 
     def add(self, record: Mapping[str, Any]) -> None:
+        self.records += 1
         for name, value in record.items():
             if name in self._ignored:
                 continue
             field = self.fields[name]
+            if self._counts_flags:
+                field.flags += flag_of(value) is not None
+                field.flag_counts |= {0 if 0 in field.flag_counts else flag_count(value)}
             if isinstance(value, str) and value:
                 field.has_letters = field.has_letters or any(map(str.isalpha, value))
                 texts = [value]
@@ -87,7 +107,11 @@ class Survey:
                 texts = strings_in(value)
             if size := sum(map(len, texts)):
                 field.filled, field.characters = field.filled + 1, field.characters + size
-                field.prose += bool(_PROSE.search(max(texts, key=len), 0, 200))
+                field.prose += is_prose(max(texts, key=len))
+
+
+def is_prose(text: str) -> bool:
+    return bool(_PROSE.search(text, 0, 200))
 
 
 def strings_in(value: Any) -> list[str]:
@@ -142,21 +166,41 @@ def _role(names: Collection[str], wanted: str | int | None, likely: Sequence[str
 
 
 def label_among(names: Collection[str], options: ReadOptions) -> str | None:
-    if options.needs_column != "label":
+    if options.needs_column != "label" or options.ignores_labels:
         return None
-    likely = TAG_NAMES if options.label_kind == "tags" else LABEL_NAMES
+    likely = {"tags": TAG_NAMES, "classes": SET_NAMES}.get(str(options.label_kind), LABEL_NAMES)
     return _role(names, options.label_column, likely, "data.label_column")
+
+
+def _label_fields(survey: Survey, options: ReadOptions) -> tuple[str | None, tuple[str, ...]]:
+    """`Columns.label` and `Columns.flags`. The majority makes a field a flag, so that a stray value gets named."""
+    fields, wanted = survey.fields, options.label_column
+    if options.label_kind != "classes" or options.ignores_labels:
+        return label_among(fields, options), ()
+    if "," in str(wanted) and plain(wanted) not in map(plain, fields):
+        return None, tuple(named(fields, name, "data.label_column") for name in str(wanted).split(","))
+    flags = [name for name, field in fields.items() if 2 * field.flags > survey.records]
+    if wanted is None:
+        flags = [name for name in flags if not _NOT_A_CLASS.fullmatch(plain(name))]
+        has_list = any(plain(name) in SET_NAMES and name not in flags for name in fields)
+    else:
+        flags, has_list = [name for name in flags if plain(name) == plain(wanted)], False
+    if not has_list and any(plain(name) not in SET_NAMES for name in flags):
+        return None, tuple(flags)
+    label = str(label_among(fields, options))
+    counts = fields[label].flag_counts
+    return label, (label,) * (len(counts) == 1 and min(counts) > 1)
 
 
 def choose(survey: Survey, options: ReadOptions) -> Columns:
     fields, need = survey.fields, options.needs_column
-    spellings, label = {plain(name): name for name in fields}, label_among(fields, options)
+    spellings, (label, flags) = {plain(name): name for name in fields}, _label_fields(survey, options)
     if options.label_kind == "tags":
         return Columns(_role(fields, options.text_column, WORDS_NAMES, "data.text_column"), None, label)
-    if may_be_pair := bool(label) and options.target_column is None:
+    if may_be_pair := need == "label" and options.target_column is None:
         for one, two in PAIR_NAMES:
             if {one, two} <= spellings.keys() and plain(options.text_column or one) == one:
-                return Columns(spellings[one], spellings[two], label)
+                return Columns(spellings[one], spellings[two], label, flags)
         if options.text_column is None:
             _refuse_half_a_pair(spellings)
     target = None
@@ -164,7 +208,8 @@ def choose(survey: Survey, options: ReadOptions) -> Columns:
         target = _role(fields, options.target_column, TARGET_NAMES, "data.target_column")
     elif may_be_pair and (seconds := (spellings.keys() & SECOND_NAMES) - {plain(options.text_column)}):
         target = _role(fields, None, sorted(seconds), "data.target_column")
-    rest = {name: field for name, field in fields.items() if name not in (label, target)}
+    unread = [*LABEL_NAMES, plain(options.label_column)] if options.ignores_labels else list(map(plain, flags))
+    rest = {name: field for name, field in fields.items() if name not in (label, target) and plain(name) not in unread}
     if wanted := options.words_column or options.text_column:
         text = named(fields, wanted, "data.words_column" if options.words_column else "data.text_column")
     elif known := [guess for guess in (FIRST_NAMES if target else ["text"]) if guess in map(plain, rest)]:
@@ -173,7 +218,7 @@ def choose(survey: Survey, options: ReadOptions) -> Columns:
         text = _unnamed_text(rest, may_be_pair and not target)
     if may_be_pair and not target and not options.words_column:
         _refuse_second_text(text, fields[text], rest)
-    return Columns(text, target, label)
+    return Columns(text, target, label, flags)
 
 
 def _unnamed_text(fields: Mapping[str, _Field], may_be_pair: bool) -> str:

@@ -1,10 +1,12 @@
 """Turning records with fields into documents."""
 
 import itertools
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from pretrain.data.readers import base
+from pretrain.data.readers import base, squad
 from pretrain.data.readers.base import ALL_FIELDS, WORD_BREAK, BadRecord, Passage, Reading, ReadOptions, passages_of
 from pretrain.data.readers.column_choice import (
     Columns,
@@ -16,10 +18,12 @@ from pretrain.data.readers.column_choice import (
     named,
     plain,
 )
+from pretrain.data.readers.label_sets import classes_in, flagged_in
 from pretrain.data.readers.label_values import as_written, class_in, number_in, tags_in
 from pretrain.data.readers.text_values import document_in, words_in
 from pretrain.errors import DataSettingNeeded, UserError
 
+_LABEL_READERS = {"number": number_in, "classes": classes_in, "any": as_written}
 _RECORDS_AHEAD = 1000
 _CHARACTERS_AHEAD = 1 << 22
 
@@ -35,9 +39,15 @@ def choose_columns(record: Mapping[str, Any], options: ReadOptions) -> Columns:
 def columns_to_read(reading: Reading, holds_text: Mapping[str, bool]) -> tuple[list[str], str | None]:
     """For a format that reads by column: those that `documents` needs to choose among them, and the label's."""
     options = reading.options
+    if options.label_kind == "answers":
+        return list(holds_text), None
+    if options.label_kind == "classes":  # any column may be a class's
+        with suppress(BadRecord):
+            return list(holds_text), label_among(holds_text, options)
+        return list(holds_text), None
     try:
         if is_settled(holds_text, options):
-            return list(dict.fromkeys(filter(None, choose_columns(dict.fromkeys(holds_text, ""), options)))), None
+            return choose_columns(dict.fromkeys(holds_text, ""), options).names, None
         label = label_among(holds_text, options)
     except BadRecord as bad:
         raise reading.error("its columns", str(bad), bad.remedy, bad.kind) from None
@@ -75,7 +85,11 @@ def documents(
 
     So that a file is read only once, its start proposes the fields, and all its records must confirm them in the end.
     """
-    options, survey = reading.options, Survey(ignored=only_for_filters)
+    if reading.options.label_kind == "answers":
+        yield from squad.questions(reading, unit, items, parse, lambda record: fields_of(record, reading.options))
+        return
+    options = reading.options
+    survey = Survey(ignored=only_for_filters, counts_flags=options.label_kind == "classes")
     columns: Columns | None = None
 
     def parsed(item: Any) -> Parsed:
@@ -92,9 +106,12 @@ def documents(
             raise record
         if not columns:
             columns = choose(survey, options)
-            reading.label_column = columns.label
-            roles = zip(("text", "second text", "label"), columns, strict=True)
+            reading.text_column, reading.label_column = columns.text, columns.label
+            roles = zip(("text", "second text", "label"), columns, strict=False)
             reading.details += [f"{role} in {field[:30]!r}" for role, field in roles if field]
+            if columns.flags and not columns.label:
+                reading.class_names = [unicodedata.normalize("NFC", name.strip()) for name in columns.flags]
+                reading.details.append(f"a column for each of {len(columns.flags):,} classes: {listed(columns.flags)}")
         return *_values(record, columns, options), fields_of(record, options)
 
     records = ((number, parsed(item)) for number, item in items)
@@ -102,7 +119,7 @@ def documents(
         yield from passages_of(*values)
     try:
         if columns and (final := choose(survey, options)) != columns:
-            first, later = (listed(filter(None, names)) for names in (columns, final))
+            first, later = (listed(one.names) for one in (columns, final))
             problem = f"its first records suggest {first}, but all of them {later}"
             remedy = "Name the fields in data.text_column, data.target_column and data.label_column."
             raise BadRecord(problem, remedy, DataSettingNeeded)
@@ -134,15 +151,18 @@ def _surveyed(
 
 def _values(record: Mapping[str, Any], columns: Columns, options: ReadOptions) -> tuple[str, str | None, str | None]:
     """The text, the second text and the label."""
-    name, target, label = (column if not column or column in record else _alike(record, column) for column in columns)
+    name, target, label = (one if not one or one in record else _alike(record, one) for one in columns[:3])
     assert name is not None
     answer = None
     if label and options.label_kind == "tags":
         text, answer = tagged(words_in(record, name), tags_in(record, label))
     else:
-        text = WORD_BREAK.join(words_in(record, name)) if options.words_column else document_in(record, name)
-        if label:
-            answer = {"number": number_in, "any": as_written}.get(str(options.label_kind), class_in)(record, label)
+        is_listed = options.words_column or (options.label_kind == "tags" and isinstance(record[name], list))
+        text = WORD_BREAK.join(words_in(record, name)) if is_listed else document_in(record, name)
+        if columns.flags:
+            answer = flagged_in(record, [label] if label else columns.flags, is_list=bool(label))
+        elif label:
+            answer = _LABEL_READERS.get(str(options.label_kind), class_in)(record, label)
     return text, document_in(record, target) if target else "" if options.has_targets else None, answer
 
 

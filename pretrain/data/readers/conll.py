@@ -72,7 +72,7 @@ def read(reading: Reading) -> Iterator[Passage]:
             return Passage(text, True, "", label)
         return Passage(text if options.words_column else " ".join(words), True)
 
-    has_header = len(rows[0]) == width and plain(rows[0][tag]) in _TAG_HEADINGS
+    has_header = len(rows[0]) == width > 1 and plain(rows[0][tag]) in _TAG_HEADINGS
     first = [(line + has_header, rows[has_header:])] if rows[has_header:] else []
     yield from reading.each("the sentence at line", itertools.chain(first, sentences), passage)
 
@@ -125,7 +125,7 @@ def _sentences(reading: Reading, shape: _Shape) -> Iterator[tuple[int, list[list
 def _find_columns(reading: Reading, line: int, width: int, is_universal: bool) -> tuple[int, int]:
     """The columns of the words and of the tags. CoNLL-U has them second and fourth."""
     options = reading.options
-    if width < 2:
+    if width < 2 and not options.ignores_labels:
         raise reading.error(f"line {line:,}", "a word without a tag", "Put a space or a tab between the two.")
 
     def column(wanted: str | int | None, default: int, key: str) -> int:

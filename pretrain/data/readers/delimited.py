@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 from pretrain.data.readers import base
 from pretrain.data.readers import column_choice as columns
 from pretrain.data.readers.base import MAX_RECORD_CHARACTERS, BadRecord, Passage, Reading, ReadOptions
-from pretrain.data.readers.column_choice import listed, plain
+from pretrain.data.readers.column_choice import is_prose, listed, plain
 from pretrain.data.readers.columns import documents
 from pretrain.errors import DataSettingNeeded
 
@@ -24,6 +24,7 @@ _NAME = re.compile(r"([^\W\d][\w.-]{0,40})?")
 _HEADING = re.compile(rf"{_NAME.pattern}|[A-Z]\w*( [A-Z]\w*){{1,2}}")
 _FEW_WORDS = re.compile(r"([^\W\d][\w.():-]*( [\w.()-]+){0,3})?")
 _WORD = re.compile(r"[!-~]{1,15}")
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _TITLE_LINES = 5
 
 
@@ -99,7 +100,8 @@ def _numbered_rows(reading: Reading, table: _Table, is_quoted: bool, is_guess: b
             remedy = "Set data.quoting: true if quotes enclose cells, or false if they are text."
             raise reading.error(f"line {line:,}", "a quotation that may span rows", remedy, DataSettingNeeded)
         is_header_again = table.header_lines and len(cells) > 1 and cells == table.names
-        if any(map(str.strip, cells)) and not is_header_again:
+        is_row = reading.options.ignores_labels and len(cells) >= len(table.names)
+        if (is_row or any(map(str.strip, cells))) and not is_header_again:
             yield line, cells
 
 
@@ -140,6 +142,8 @@ def _find_table(reading: Reading) -> _Table:
         return _Table(",", [], 0)
     if (names := _implied_names(tables, reading.options)) is not None:
         return _Table("\t", names, 0)
+    if scored := _scored_pairs(tables, reading.options):
+        return scored
     first = max((t for t in tables if t.header_lines == tables[0].header_lines), key=lambda t: len(t.names))
     if str(wanted).isdigit():
         first = tables[0] if len(tables[0].names) > 1 else first  # tabs, however many commas the text has
@@ -172,10 +176,28 @@ def _text_names(options: ReadOptions) -> Set[str]:
     return columns.LIKELY_NAMES.union(*labelled)
 
 
+def _scored_pairs(tables: list[_Table], options: ReadOptions) -> _Table | None:
+    """STS-B has no header: from its first line on, a row is two texts and a number."""
+    if options.needs_column != "label" or _names_columns(options):
+        return None
+    for delimiter in _DELIMITERS:
+        rows = [table.names for table in tables if table.delimiter == delimiter]
+        fits = [
+            len(row) == 3 and bool(_NUMBER.fullmatch(row[2].strip())) and all(map(is_prose, row[:2])) for row in rows
+        ]
+        if rows and len(rows[0]) == 3 and _NUMBER.fullmatch(rows[0][2].strip()) and 2 * sum(fits) > len(rows):
+            return _Table(delimiter, ["sentence1", "sentence2", "score"], 0)
+    return None
+
+
+def _names_columns(options: ReadOptions) -> bool:
+    return bool(options.text_column or options.target_column or options.label_column or options.words_column)
+
+
 def _implied_names(tables: list[_Table], options: ReadOptions) -> list[str] | None:
     """CoLA has no header. Nor have UER's tables: `label<TAB>text` and perhaps a second, or `source<TAB>target`."""
     cells = [cell.strip() for cell in tables[0].names]
-    if options.text_column or options.target_column or options.label_column or options.words_column:
+    if _names_columns(options):
         return None
     if options.needs_column == "label" and len(cells) == 4 and cells[1] in ("0", "1") and not cells[2].strip("*?"):
         return ["source", "label", "mark", "text"]

@@ -18,7 +18,7 @@ def class_in(record: Mapping[str, Any], name: str) -> str:
     if isinstance(label, list) and len(label) == 1:
         return class_in({name: label[0]}, name)
     if isinstance(label, list):
-        remedy = "A record takes one class, so keep one. A tag for each word is for objective.name: tagging."
+        remedy = "Set objective.name: multilabel for several classes, or tagging for a tag for each word."
         raise BadRecord(f"{name[:30]!r} is a list of {len(label):,} labels", remedy)
     if isinstance(label, int) or (isinstance(label, float) and label.is_integer()):
         return str(label if isinstance(label, int) else int(label))
@@ -33,7 +33,9 @@ def class_in(record: Mapping[str, Any], name: str) -> str:
 
 def as_written(record: Mapping[str, Any], name: str) -> str:
     label = record[name]
-    return " ".join(map(str, label)) if isinstance(label, list) else "" if label is None else str(label).strip()
+    if isinstance(label, list):
+        return WORD_BREAK.join(map(str, label))
+    return "" if label is None else str(label).strip()
 
 
 def number_in(record: Mapping[str, Any], name: str) -> str:

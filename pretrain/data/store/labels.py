@@ -27,16 +27,17 @@ def label_of(shard: Shard, record: int) -> str:
     return WORD_BREAK.join(_named(shard, one) for one in stored.split(WORD_BREAK)) if shard.class_names else stored
 
 
-def read_labels(shards: Sequence[Shard], source: str, cache: Cache) -> Labels:
+def read_labels(shards: Sequence[Shard], source: str, cache: Cache, may_be_empty: bool = False) -> Labels:
+    """With `may_be_empty`, a record may have no class."""
     found: set[str] = set()
     declared: dict[str, int] = {}
     for shard in shards:
         stored = cache.get("classes", shard.footer_digest, functools.partial(_collect, shard))
         found.update(_named(shard, label) for label in json.loads(stored.read_text()))
         declared |= {name: number for number, name in enumerate(shard.class_names) if name not in declared}
-    if "" in found:
+    if "" in found and not may_be_empty:
         raise DataSettingNeeded(f"{source} has no labels.", "Add a column `label`, or set data.label_column.")
-    return Labels(source, found, declared)
+    return Labels(source, found - {""}, declared)
 
 
 def _collect(shard: Shard, draft: Path) -> None:

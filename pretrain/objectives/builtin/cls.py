@@ -35,6 +35,7 @@ class Classification(Task):
     texts_class = RecordTexts
     head_class: ClassVar[type[Head]] = _SequenceHead
     terms: ClassVar[tuple[str, ...]] = ("cls",)
+    has_record_classes = True
 
     def corrupt(self, text: Text, rng: np.random.Generator) -> Example:
         return Example(text.ids, {self.terms[0]: text.label_targets()}, text.second_segment)

@@ -19,6 +19,7 @@ from pretrain.objectives.task_metrics import regression_metrics
 class Regression(Classification):
     needs = DataNeeds(min_length=5, column="label", label_kind="number")
     terms = ("regression",)
+    has_record_classes = False
     main_metric = "spearman"
 
     def adopt_labels(self) -> None:

@@ -52,11 +52,16 @@ class _TaggedTexts(Texts):
         for sentence in range(self.corpus.num_documents):
             begin, end = self.corpus.document(sentence)
             edges = np.append(self._word_starts(sentence), end) if end - begin > width else np.array([begin, end])
-            at = 0
-            while at < len(edges) - 1:
-                stop = max(at + 1, int(edges.searchsorted(edges[at] + width, side="right")) - 1)
-                yield sentence, edges[at], min(edges[stop], edges[at] + width)  # one word may be too long by itself
-                at = stop
+            yield from ((sentence, *window) for window in word_windows(edges, width))
+
+
+def word_windows(edges: np.ndarray, width: int) -> Iterator[tuple[int, int]]:
+    """Spans of up to `width` tokens that end between words. `edges` has each word's first token, and the end."""
+    at = 0
+    while at < len(edges) - 1:
+        stop = max(at + 1, int(edges.searchsorted(edges[at] + width, side="right")) - 1)
+        yield edges[at], min(edges[stop], edges[at] + width)  # one word may be too long by itself
+        at = stop
 
 
 class _TokenHead(Head):

@@ -9,8 +9,9 @@ import numpy as np
 
 from pretrain.build.batches import building_together
 from pretrain.evaluation.evaluator import Evaluator
+from pretrain.evaluation.minimal_pairs import pair_metrics
 from pretrain.evaluation.probe import probe_accuracy
-from pretrain.metrics.keys import SOURCE_LOSS
+from pretrain.metrics.keys import PAIRS_ACCURACY, SOURCE_LOSS
 from pretrain.models.batch import Example
 from pretrain.training.callbacks.base import EveryRankCallback, Step
 from pretrain.training.callbacks.checkpointing import Checkpointing
@@ -29,14 +30,16 @@ class Evaluation(EveryRankCallback):
         self._run, self._evaluator, self._state, self._logger = run, evaluator, state, logger
         self._checkpointing = checkpointing
         self._interval = run.timeline.intervals.evaluate
-        self._is_enabled = bool(self._interval.amount and (run.data.eval_sets or run.data.probe))
+        self._is_enabled = bool(self._interval.amount and (run.data.eval_sets or run.data.probe or run.inputs.pairs))
         self._metric = evaluator.task.main_metric if run.chooses_best and evaluator.task else None
         self._validation: str | None = None
 
     def on_train_begin(self) -> None:
         state, data = self._state, self._run.data
         if self._interval.amount and not data.eval_sets:
-            log.warning("There is no validation text, so no %s", "validation loss" if data.probe else "evaluation")
+            log.warning(
+                "There is no validation text, so no %s", "validation loss" if self._is_enabled else "evaluation"
+            )
         if self._run.experiment.checkpoint.keep_best:
             self._validation = f"{self._metric or 'loss'} on {self._checksum():x}"
         self._forget_other_scores()
@@ -57,6 +60,8 @@ class Evaluation(EveryRankCallback):
         data = self._run.data
         probed = {"probe_accuracy": probe_accuracy(self._evaluator, data.probe)} if data.probe else {}
         metrics = self._evaluator.metrics_of_sets(data.eval_sets) | probed
+        if pairs := self._run.inputs.pairs:
+            metrics[PAIRS_ACCURACY] = pair_metrics(self._evaluator, pairs)["accuracy"]
         if metrics:
             log.info("Step %d, validation: %s", self._state.progress.steps, _shown(metrics))
         self._logger.log_evaluation(metrics)

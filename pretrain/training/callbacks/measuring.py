@@ -9,6 +9,7 @@ import torch
 from pretrain.engine.engine import Engine
 from pretrain.errors import RunFailed, UserError
 from pretrain.metrics.callback import Callback, measures
+from pretrain.metrics.keys import PAIRS_ACCURACY
 from pretrain.runs.files import PHASES
 from pretrain.training.callbacks.base import EveryRankCallback, Step, Vote
 from pretrain.training.plain_model import PlainModel
@@ -16,6 +17,7 @@ from pretrain.training.state import Run
 
 _OUR_KEYS = re.compile(
     r"step|phase|time|lr|grad_norm|tokens|epoch|tokens_per_second|loss_scale|skipped_steps|eval_.*|source_\d+_.*"
+    f"|{PAIRS_ACCURACY}"
 )
 
 

@@ -42,7 +42,7 @@ class MetricsLogging(EveryRankCallback):
         throughput, status = self._show_progress(step, means.get("loss", result.scores.loss))
         if not step.is_logged:
             return
-        has_accuracy = self._run.inputs.objective.needs.label_kind != "number"
+        has_accuracy = self._run.inputs.objective.needs.label_kind not in ("number", "classes")
         metrics = {
             **self._place(),
             **(result.scores.metrics() if has_accuracy else {"loss": result.scores.loss}),

@@ -1,0 +1,1 @@
+"""`pretrain predict`: a model's output for each record of a file."""
