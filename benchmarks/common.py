@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 TOKENIZER = "google-bert/bert-base-uncased"
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def books() -> Path:

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import pretrain
-from benchmarks.common import books, describe_machine
+from benchmarks.common import MINI_LM, books, describe_machine
 from pretrain.compress.layout import Layout
 from pretrain.compress.merging import merge
 from pretrain.compress.modules import add_compactors
@@ -26,7 +26,6 @@ from pretrain.engine.hardware import fastest_dtype
 from pretrain.models.exporting import write_model
 from pretrain.storage.atomic import atomic
 
-SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
 WIDTH, LENGTH, STEPS = 192, 64, 200
 LEARNING_RATES = {"compressed": [3e-4], "cut": [2e-4, 5e-4, 1e-3], "random": [1e-3, 2e-3]}
 
@@ -57,7 +56,7 @@ def cut_by_magnitude(wide: Path, destination: Path) -> None:
 
 
 def train_all(folder: Path, methods: list[str]) -> None:
-    train(folder / "wide", SOURCE, 5e-4, seed=1, steps=400, **{"batch.sequences": 32})
+    train(folder / "wide", MINI_LM, 5e-4, seed=1, steps=400, **{"batch.sequences": 32})
     wide, cut = folder / "wide" / "model", folder / "untrained-cut"
     if not cut.exists():
         cut_by_magnitude(wide, cut)

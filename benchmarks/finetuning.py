@@ -1,7 +1,6 @@
-"""Fine-tuning on BANKING77: what pretraining gains, and `pretrain finetune` against `transformers.Trainer`.
+"""`pretrain finetune` against `transformers.Trainer`, on BANKING77.
 
-python -m benchmarks.finetuning pretraining --model runs/cpu_30min
-python -m benchmarks.finetuning trainer
+python -m benchmarks.finetuning
 """
 
 import argparse
@@ -15,13 +14,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import books, describe_machine, in_fresh_process
+from benchmarks.common import MINI_LM, books, describe_machine, in_fresh_process
 
-MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "pretraining": {"model": None, "optimizer": "muon", "lr": 1e-3, "epochs": 3.0, "seeds": 3},
-    "trainer": {"model": MINI_LM, "optimizer": "adamw", "lr": 3e-4, "epochs": 1.0, "seeds": 1},
-}
 BATCH, MAX_LENGTH, WARMUP, WEIGHT_DECAY, EPSILON = 32, 64, 0.06, 0.01, 1e-6
 
 
@@ -29,7 +23,7 @@ def banking(split: str) -> Path:
     return books().with_name("labelled") / f"banking77_{split}.jsonl"
 
 
-def with_pretrain(options: argparse.Namespace, model: str, scratch: str) -> list[float]:
+def with_pretrain(options: argparse.Namespace, scratch: str) -> list[float]:
     from pretrain.commands import finetune
 
     settings = {
@@ -39,7 +33,7 @@ def with_pretrain(options: argparse.Namespace, model: str, scratch: str) -> list
         "data.cache": f"{scratch}/cache",
         "data.max_length": MAX_LENGTH,
         "batch.sequences": BATCH,
-        "optimizer.name": options.optimizer,
+        "optimizer.name": "adamw",
         "optimizer.lr": options.lr,
         "optimizer.eps": EPSILON,
         "optimizer.weight_decay": WEIGHT_DECAY,
@@ -49,18 +43,18 @@ def with_pretrain(options: argparse.Namespace, model: str, scratch: str) -> list
         "seeds": options.seeds,
     } | ({"steps": options.steps} if options.steps else {"epochs": options.epochs})
     with redirect_stdout(io.StringIO()) as printed:
-        finetune.run([model, "--json", *(f"--{key}={value}" for key, value in settings.items())])
+        finetune.run([options.model, "--json", *(f"--{key}={value}" for key, value in settings.items())])
     return [metrics["accuracy"] for metrics in json.loads(printed.getvalue())["seeds"].values()]
 
 
-def with_trainer(options: argparse.Namespace, model: str, scratch: str) -> list[float]:
+def with_trainer(options: argparse.Namespace, scratch: str) -> list[float]:
     """Trainer pads each batch to its longest text, uses the same precision, and saves no checkpoint."""
     import torch
     import transformers
 
     from pretrain.engine.hardware import fastest_dtype
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     rows = {split: list(map(json.loads, banking(split).read_text().splitlines())) for split in ("train", "test")}
     classes = sorted({row["label"] for row in rows["train"]})
     encoded = {}
@@ -90,7 +84,9 @@ def with_trainer(options: argparse.Namespace, model: str, scratch: str) -> list[
             report_to="none",
             disable_tqdm=True,
         )
-        classifier = transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=len(classes))
+        classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
+            options.model, num_labels=len(classes)
+        )
         trainer = transformers.Trainer(
             classifier, arguments, train_dataset=encoded["train"], processing_class=tokenizer
         )
@@ -101,54 +97,44 @@ def with_trainer(options: argparse.Namespace, model: str, scratch: str) -> list[
     return accuracies
 
 
+PROGRAMS = {"pretrain finetune": with_pretrain, "Trainer": with_trainer}
+
+
 def work(options: argparse.Namespace) -> dict[str, Any]:
     """The clock runs from the raw files to the saved model and its score. Imports are left out on both sides."""
     from transformers import Trainer  # noqa: F401
 
     from pretrain import distributed
     from pretrain.engine.deepspeed_import import load_deepspeed
-    from pretrain.evaluation.trained_model import newest_weights
 
     if options.worker != "Trainer":
         load_deepspeed(distributed.join("auto").device)
-    models = {options.worker: options.model}
-    if options.worker == "both":
-        models = {"pretrained": options.model, "random weights": f"{newest_weights(options.model)}/config.json"}
-    results = {}
-    for name, model in models.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            started = time.perf_counter()
-            accuracies = (with_trainer if name == "Trainer" else with_pretrain)(options, model, scratch)
-            results[name] = {"accuracies": accuracies, "seconds": time.perf_counter() - started}
-    return results
+    with tempfile.TemporaryDirectory() as scratch:
+        started = time.perf_counter()
+        accuracies = PROGRAMS[options.worker](options, scratch)
+        return {"accuracies": accuracies, "seconds": time.perf_counter() - started}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("comparison", choices=DEFAULTS)
-    parser.add_argument("--model", help="A run or a folder; for `trainer`, a folder or a hub id.")
-    parser.add_argument("--lr", type=float)
-    parser.add_argument("--epochs", type=float)
-    parser.add_argument("--seeds", type=int)
+    parser.add_argument("--model", default=MINI_LM, help="A folder or a hub id.")
+    parser.add_argument("--lr", type=float, default=3e-4)
+    parser.add_argument("--epochs", type=float, default=1.0)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--steps", type=int, help="Instead of epochs, for a quick trial.")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
-    parser.set_defaults(**DEFAULTS[parser.parse_args().comparison])
     options = parser.parse_args()
-    if not options.model:
-        parser.error("name the pretrained model in --model")
     if options.worker:
         print(json.dumps(work(options)))
         return
     length = f"{options.steps} steps" if options.steps else f"{options.epochs:g} epochs"
-    print(
-        f"{describe_machine()}\n{options.model}: {length} of {BATCH} sequences, {options.optimizer} at {options.lr:g}\n"
-    )
+    print(f"{describe_machine()}\n{options.model}: {length} of {BATCH} sequences, AdamW at {options.lr:g}\n")
     print("| | accuracy, % | by seed | seconds per seed |\n| --- | --- | --- | --- |")
-    for worker in ["both"] if options.comparison == "pretraining" else ["pretrain finetune", "Trainer"]:
-        for name, found in in_fresh_process("benchmarks.finetuning", [*sys.argv[1:], "--worker", worker]).items():
-            each = ", ".join(f"{100 * accuracy:.2f}" for accuracy in found["accuracies"])
-            mean, seconds = 100 * statistics.mean(found["accuracies"]), found["seconds"] / options.seeds
-            print(f"| {name} | {mean:.2f} | {each} | {seconds:.1f} |", flush=True)
+    for name in PROGRAMS:
+        found = in_fresh_process("benchmarks.finetuning", [*sys.argv[1:], "--worker", name])
+        each = ", ".join(f"{100 * accuracy:.2f}" for accuracy in found["accuracies"])
+        mean, seconds = 100 * statistics.mean(found["accuracies"]), found["seconds"] / options.seeds
+        print(f"| {name} | {mean:.2f} | {each} | {seconds:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

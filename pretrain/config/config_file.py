@@ -44,6 +44,27 @@ _STORED = {
 }
 KEYS = [f"{section}.{name}".rstrip(".") for section, names in _STORED.items() for name in names.split(" ")]
 
+ADDED_IN_3: dict[str, Any] = {
+    "tokenizer.replace": False,
+    "tokenizer.straight_quotes": False,
+    "tokenizer.character_coverage": 1.0,
+    "data.class_names": None,
+    "data.filters": [],
+    "data.dedup": "none",
+    "data.max_tokens": None,
+    "data.examples_per_class": None,
+    "data.max_examples": None,
+    "data.minimal_pairs": [],
+    "data.pairs_per_set": None,
+    "objective.join_documents": False,
+    "objective.doc_stride": 128,
+    "objective.max_answer_length": 30,
+    "objective.null_threshold": None,
+    "schedule.min_lr_ratio": None,
+    "phases": [],
+}
+"""With the values that describe a run of an earlier format."""
+
 
 def settings_of(experiment: Experiment) -> dict[str, Any]:
     """By dotted key, without the keys of other objectives."""
@@ -100,22 +121,5 @@ def _migrate(settings: dict[str, Any], version: int) -> dict[str, Any]:
         settings.setdefault("model.optimized", True)
         settings.setdefault("data.format", None)
     if version < 3:
-        settings = {
-            "tokenizer.replace": False,
-            "tokenizer.straight_quotes": False,
-            "tokenizer.character_coverage": 1.0,
-            "data.class_names": None,
-            "data.filters": [],
-            "data.dedup": "none",
-            "data.max_tokens": None,
-            "data.examples_per_class": None,
-            "data.max_examples": None,
-            "data.minimal_pairs": [],
-            "data.pairs_per_set": None,
-            "schedule.min_lr_ratio": None,
-            "phases": [],
-        } | settings
-        added = {"objective.join_documents": False, "objective.doc_stride": 128, "objective.max_answer_length": 30}
-        name = str(settings.get("objective.name") or "mlm")
-        settings = for_objective(added | {"objective.null_threshold": None}, name) | settings
+        settings = for_objective(ADDED_IN_3, str(settings.get("objective.name") or "mlm")) | settings
     return settings

@@ -26,9 +26,7 @@ _LEAST_EXAMPLES = 8000
 
 def fill_defaults(experiment: Experiment, json_file: DeepSpeedJson) -> None:
     """Except for what the DeepSpeed JSON sets. It does not communicate."""
-    config = Path(str(experiment.model.name)).expanduser()
-    if config.is_file() and config.with_name("tokenizer_config.json").is_file():
-        experiment.tokenizer.name = experiment.tokenizer.name or str(config.parent)
+    experiment.tokenizer.name = experiment.tokenizer.name or tokenizer_beside(str(experiment.model.name))
     if experiment.optimizer.lr is None and not any(
         map(json_file.get, ("optimizer.params.lr", "scheduler.params.warmup_max_lr"))
     ):
@@ -36,6 +34,12 @@ def fill_defaults(experiment: Experiment, json_file: DeepSpeedJson) -> None:
     if not (experiment.steps or experiment.tokens or json_file.get("scheduler.params.total_num_steps")):
         experiment.epochs = experiment.epochs or _epochs(experiment)
     experiment.checkpoint.keep = experiment.checkpoint.keep or 1
+
+
+def tokenizer_beside(model_name: str) -> str | None:
+    """A model's config file stands for its shape and its tokenizer, with random weights."""
+    config = Path(model_name).expanduser()
+    return str(config.parent) if config.is_file() and config.with_name("tokenizer_config.json").is_file() else None
 
 
 def finetuning_learning_rate(experiment: Experiment) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.checkpoints.locating import CHECKPOINTS, find_model, run_of
-from pretrain.config.config_file import for_objective, settings_of
+from pretrain.config.config_file import ADDED_IN_3, for_objective, settings_of
 from pretrain.config.experiment import Experiment, as_list
 from pretrain.data.cleaning import Cleaning
 from pretrain.data.file_patterns import find_files, named_sets
@@ -35,11 +35,6 @@ _FREE += " data.minimal_pairs data.pairs_per_set"
 _COMPARED_IN_JSON = ["optimizer", "scheduler", "gradient_clipping", "train_batch_size"]
 _BATCH_IN_JSON = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
 _PATHS = ("model.name", "tokenizer.name", "tokenizer.target", "tokenizer.add_words", "data.probe")
-_ADDED_IN_3 = {"data.class_names": "null", "data.filters": "[]", "data.dedup": '"none"', "data.max_tokens": "null"}
-_ADDED_IN_3 |= {"schedule.min_lr_ratio": "null", "tokenizer.replace": "false", "objective.join_documents": "false"}
-_ADDED_IN_3 |= {"tokenizer.straight_quotes": "false", "tokenizer.character_coverage": "1.0"}
-_ADDED_IN_3 |= {"data.examples_per_class": "null", "data.max_examples": "null"}
-_ADDED_IN_3 |= {"objective.doc_stride": "128", "objective.max_answer_length": "30", "objective.null_threshold": "null"}
 _READING = ("data.text_column", "data.target_column", "data.label_column", "data.layout", "data.class_names")
 _UNDO = "Undo that, or choose another output."
 
@@ -133,7 +128,7 @@ def _migrate(settings: dict[str, str], version: int) -> dict[str, str]:
     if version < 2:  # it listed the keys of every objective
         settings = {"data.format": "null"} | for_objective(settings, json.loads(settings["objective.name"]))
     if version < 3:
-        added = for_objective(_ADDED_IN_3, json.loads(settings["objective.name"]))
+        added = _compared(for_objective(ADDED_IN_3, json.loads(settings["objective.name"])))
         settings = added | {key: redact(text) for key, text in settings.items()}
     return settings
 
@@ -142,10 +137,18 @@ def _settings(experiment: Experiment, json_file: DeepSpeedJson) -> dict[str, str
     """The settings that affect the results, each as JSON text."""
     given = settings_of(experiment)
     given |= {key: value for key, value in with_absolute_paths(given).items() if key in _PATHS}
-    flat: dict[str, Any] = {k: v for k, v in given.items() if k.partition(".")[0] in _COMPARED}
     has_batch = experiment.batch.sequences or experiment.batch.tokens or json_file.get("train_batch_size")
-    flat |= {f"deepspeed.{key}": json_file.get(key) for key in _COMPARED_IN_JSON + _BATCH_IN_JSON * (not has_batch)}
-    return {key: redact(json.dumps(value, sort_keys=True)) for key, value in flat.items() if key not in _FREE.split()}
+    in_json = {f"deepspeed.{key}": json_file.get(key) for key in _COMPARED_IN_JSON + _BATCH_IN_JSON * (not has_batch)}
+    return _compared(given) | {key: _as_text(value) for key, value in in_json.items()}
+
+
+def _compared(settings: dict[str, Any]) -> dict[str, str]:
+    keys = [key for key in settings if key.partition(".")[0] in _COMPARED and key not in _FREE.split()]
+    return {key: _as_text(settings[key]) for key in keys}
+
+
+def _as_text(value: Any) -> str:
+    return redact(json.dumps(value, sort_keys=True))
 
 
 def content_digests(experiment: Experiment) -> dict[str, str]:

@@ -54,14 +54,7 @@ def plan(
         look_up(dict.fromkeys(KEYS), key, "keep")
     experiment, given = with_objects(experiment, train_data, eval_data, model, tokenizer)
     if seconds:
-        proposed, estimates = fitting.plan(experiment, seconds, gpus, gpu, peak_share, keep, given)
-        estimates["experiment"], notes = experiment_file.as_tree(proposed)
-        estimates["budget"] |= {"basis": [*estimates["budget"]["basis"], *notes], "file": file and str(file)}
-        if file:
-            comment = (
-                f"Proposed by `pretrain plan` for {duration(seconds)} on {estimates['ranks']} x {estimates['device']}."
-            )
-            experiment_file.write_file(file, estimates["experiment"], comment)
+        estimates = _with_experiment(*fitting.plan(experiment, seconds, gpus, gpu, peak_share, keep, given), file)
     else:
         estimates = costs.plan(experiment, gpus, gpu, peak_share)
     if given:
@@ -69,6 +62,16 @@ def plan(
         note += " The experiment does not hold it, so pass it to `train` again." * bool(seconds)
         estimates |= {"model": given.name, "assumptions": [*estimates["assumptions"], note]}
     return estimates
+
+
+def _with_experiment(proposed: Experiment, estimates: dict[str, Any], file: Path | None) -> dict[str, Any]:
+    """The proposal joins its plan, and goes into `file`."""
+    tree, notes = experiment_file.as_tree(proposed)
+    budget = estimates["budget"] | {"basis": [*estimates["budget"]["basis"], *notes], "file": file and str(file)}
+    if file:
+        time, hardware = duration(budget["seconds"]), f"{estimates['ranks']} x {estimates['device']}"
+        experiment_file.write_file(file, tree, f"Proposed by `pretrain plan` for {time} on {hardware}.")
+    return estimates | {"experiment": tree, "budget": budget}
 
 
 def _seconds(budget: str | timedelta) -> float:

@@ -14,6 +14,7 @@ from pretrain.config.experiment import Experiment, TokenizerConfig
 from pretrain.conversion.formats.huggingface import local_folder
 from pretrain.errors import UserError
 from pretrain.evaluation.trained_model import trained_objective
+from pretrain.finetuning.defaults import tokenizer_beside
 from pretrain.finetuning.starting_weights import held_weights, hold_weights
 from pretrain.models.building import ModelSource
 from pretrain.models.config_checks import is_read
@@ -45,9 +46,8 @@ class Model:
     def placed_in(self, experiment: Experiment) -> Experiment:
         tokenizer = experiment.tokenizer
         if not self.folder:
-            beside = Path(self.source).expanduser().with_name("tokenizer_config.json")
-            name = str(beside.parent) if self.source.endswith(".json") and beside.is_file() else None
-            tokenizer = dataclasses.replace(tokenizer, name=tokenizer.name or name, replace=False)
+            name = tokenizer.name or tokenizer_beside(self.source)
+            tokenizer = dataclasses.replace(tokenizer, name=name, replace=False)
         model = dataclasses.replace(experiment.model, name=self.source)
         return dataclasses.replace(experiment, model=model, tokenizer=tokenizer)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from pretrain.checkpoints.locating import CHECKPOINTS
 from pretrain.checkpoints.run_marker import RunMarker
 from pretrain.errors import UserError, refuse_newer
+from pretrain.metrics.json_values import with_nulls
 from pretrain.storage.atomic import discard, remove_unfinished, write_json, writing
 from pretrain.storage.run_layout import MODEL
 from pretrain.storage.text import read_json
@@ -35,14 +36,14 @@ class Records:
             try:
                 refuse_newer(file, stored["format"], FORMAT)
                 self.model, self.task = model or stored["model"], task or stored["task"]
-                self.scores = {name: _with_gaps_as(math.nan, own) for name, own in stored["scores"].items()}
+                self.scores = {name: _with_nans(own) for name, own in stored["scores"].items()}
             except (LookupError, TypeError, AttributeError):
                 raise UserError(f"{file} is damaged.", _REMOVE_IT) from None
 
     def add(self, name: str, metrics: Metrics | None) -> None:
         """A trial that is repeated for its weights keeps its scores, on which a choice has been based."""
         self.scores[name] = metrics and (self.scores.get(name) or metrics)
-        scores = {name: _with_gaps_as(None, own) for name, own in self.scores.items()}
+        scores = with_nulls(self.scores)
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
         write_json(self.folder / SCORES, {"format": FORMAT, "model": self.model, "task": self.task, "scores": scores})
@@ -75,6 +76,5 @@ class Records:
         return bool(marker and marker.finished)
 
 
-def _with_gaps_as(gap: float | None, metrics: dict | None) -> dict | None:
-    """JSON has no NaN."""
-    return metrics and {name: gap if v is None or not math.isfinite(v) else v for name, v in metrics.items()}
+def _with_nans(metrics: dict | None) -> Metrics | None:
+    return metrics and {name: math.nan if v is None else v for name, v in metrics.items()}
