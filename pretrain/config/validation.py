@@ -1,5 +1,6 @@
 """Refusing settings that are out of range or contradict each other, before any work."""
 
+import re
 from collections.abc import Container
 from operator import attrgetter
 from typing import Any
@@ -11,6 +12,9 @@ from pretrain.config.objective_settings import BUILTIN, refuse_keys, unused_keys
 from pretrain.config.phases import ALTERNATIVES, LENGTH, phases_of
 from pretrain.config.ranges import check_ranges
 from pretrain.errors import UserError
+
+_DURATIONS = "schedule.warmup schedule.decay batch.ramp compress.every checkpoint.every checkpoint.keep_every".split()
+_DURATIONS += ["log_every", "eval_every"]
 
 
 def validate(experiment: Experiment) -> None:
@@ -56,6 +60,7 @@ def _validate_settings(experiment: Experiment) -> None:
         raise UserError("objective.mask_share and objective.random_share add up to more than 1.", "Lower one.")
     _validate_compression(experiment)
     _refuse_idle_keys(experiment)
+    _refuse_ambiguous_durations(experiment)
     if experiment.checkpoint.keep_best and not experiment.eval_every:
         raise UserError("checkpoint.keep_best needs evaluations, but eval_every is 0.", "Set eval_every.")
     for key in ("data.probe", "data.minimal_pairs"):
@@ -94,6 +99,13 @@ def _refuse_idle_keys(experiment: Experiment) -> None:
     if objective.name in BUILTIN and (objective.masking or usual_masking) != "span":
         for key in ("objective.span_prob", "objective.longest_span"):
             refuse_idle(experiment, key, "unless spans are masked", "set objective.masking: span")
+
+
+def _refuse_ambiguous_durations(experiment: Experiment) -> None:
+    """1.0 reads as the fraction after 0.9, and as one step. A run that has started with it keeps the step."""
+    for key in _DURATIONS:
+        if re.fullmatch(r"1\.0+", str(attrgetter(key)(experiment))) and not recorded_settings(experiment.output):
+            raise UserError(f"{key} is 1.0, which may be the whole run or one step.", "Write 100% or 1.")
 
 
 def _validate_compression(experiment: Experiment) -> None:

@@ -8,8 +8,10 @@ import torch
 
 import pretrain
 from pretrain import UserError, distributed
+from pretrain.build.job import check_experiment
 from pretrain.build.settings import resolve
 from pretrain.config.config_file import config_text, settings_of
+from pretrain.config.durations import Duration
 from pretrain.engine.deepspeed_import import load_deepspeed
 from pretrain.engine.engine import Scores
 from pretrain.training.mean_losses import MeanLosses
@@ -139,6 +141,22 @@ def test_a_key_without_effect_is_refused_unless_the_run_has_started_with_it(work
     (run / "run.json").touch()
     (run / "config.yaml").write_text(config_text(settings_of(workspace.experiment(**settings))))
     assert settings_of(resolved(workspace, **settings))[key] == value
+
+
+@pytest.mark.parametrize("one", [1.0, "1.0", "1.00"])
+@pytest.mark.parametrize("key", ["schedule.decay", "schedule.warmup", "batch.ramp", "checkpoint.keep_every"])
+def test_a_duration_of_one_point_zero_is_refused_unless_the_run_has_started_with_it(workspace, key, one):
+    def experiment(value):
+        return workspace.experiment(**{"schedule__name": "wsd", key.replace(".", "__"): value})
+
+    with pytest.raises(UserError, match=f"(?s){key} is 1.0, .*100% or 1"):
+        check_experiment(experiment(one))
+    assert Duration.parse(settings_of(check_experiment(experiment(1)))[key], key) == Duration(1, "steps")
+    assert Duration.parse(settings_of(check_experiment(experiment("100%")))[key], key) == Duration(1, "fraction")
+    (run := workspace.folder / "run").mkdir()
+    (run / "run.json").touch()
+    (run / "config.yaml").write_text(config_text(settings_of(experiment(one))))
+    assert Duration.parse(settings_of(check_experiment(experiment(one)))[key], key) == Duration(1, "steps")
 
 
 @pytest.mark.parametrize(
