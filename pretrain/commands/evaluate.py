@@ -8,10 +8,9 @@ from typing import Any, Literal
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import NonNegativeInt, PositiveInt
 
-from pretrain.commands.flags import model_parser, parse_with_model
+from pretrain.commands.flags import model_parser, over_inherited, parse_with_model
 from pretrain.commands.printing import as_json, as_table
-from pretrain.config.experiment import AUTO, Experiment
-from pretrain.config.parsing import parse
+from pretrain.config.experiment import AUTO
 
 
 def parser() -> ArgumentParser:
@@ -43,11 +42,6 @@ def run(arguments: Sequence[str]) -> int:
     from pretrain.evaluation.pair_request import PairRequest
     from pretrain.evaluation.standalone import as_report, evaluate, evaluate_pairs
 
-    def layered(inherited: dict[str, Any]) -> Experiment:
-        layers = parser()
-        layers.set_defaults(inherited)
-        return parse(layers, arguments)[0]
-
     request = PairRequest(
         flags.minimal_pairs, flags.pairs_per_set, flags.skip_pairs, flags.pair_columns, flags.pair_scoring
     )
@@ -56,7 +50,7 @@ def run(arguments: Sequence[str]) -> int:
         if request.is_alone(experiment.data):
             sets, of_pairs = dict[str, dict[str, float]](), evaluate_pairs(experiment, pairs, None, request.scoring)
         else:
-            inherit_from_run(experiment, experiment.objective.name == AUTO, layered)
+            inherit_from_run(experiment, experiment.objective.name == AUTO, over_inherited(parser, arguments))
             finds_objective = experiment.objective.name == AUTO
             sets, of_pairs = evaluate(
                 experiment, int(flags.sample_bytes), finds_objective, None, pairs, request.scoring

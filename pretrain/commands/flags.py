@@ -1,9 +1,9 @@
 """The parsers and flags that several commands share."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser, Namespace
 from jsonargparse.typing import NonNegativeInt, PositiveInt, restricted_number_type
@@ -50,6 +50,19 @@ def parse_with_model(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[
     if not experiment.model.name:
         raise UserError("No model is named.", f"Write `{parser.prog} MODEL`: a run, checkpoint, folder or hub id.")
     return experiment, flags
+
+
+def over_inherited(
+    parser: Callable[[], ArgumentParser], arguments: Sequence[str]
+) -> Callable[[dict[str, Any]], Experiment]:
+    """For `inherit_from_run`: it parses the arguments again, with a run's settings as the defaults."""
+
+    def layered(inherited: dict[str, Any]) -> Experiment:
+        layers = parser()
+        layers.set_defaults(inherited)
+        return parse(layers, arguments)[0]
+
+    return layered
 
 
 def add_workers_flag(parser: ArgumentParser, default: str) -> None:

@@ -3,15 +3,13 @@
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import Any
 
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import PositiveInt
 
-from pretrain.commands.flags import PlainParser, model_parser, parse_with_model
+from pretrain.commands.flags import PlainParser, model_parser, over_inherited, parse_with_model
 from pretrain.commands.printing import as_json
-from pretrain.config.experiment import AUTO, Experiment
-from pretrain.config.parsing import parse
+from pretrain.config.experiment import AUTO
 from pretrain.errors import UserError
 from pretrain.storage.text import printable
 
@@ -42,12 +40,9 @@ def run(arguments: Sequence[str]) -> int:
     from pretrain.evaluation.inheritance import inherit_from_run
     from pretrain.prediction.run import Request, predict
 
-    def layered(inherited: dict[str, Any]) -> Experiment:
-        layers = parser()
-        layers.set_defaults(inherited)
-        return parse(layers, arguments)[0]
-
-    inherit_from_run(experiment, experiment.objective.name == AUTO, layered, reads_train=False)
+    inherit_from_run(
+        experiment, experiment.objective.name == AUTO, over_inherited(parser, arguments), reads_train=False
+    )
     request = Request(files.data[0], files.output, flags.id_column, flags.top_k and int(flags.top_k))
     with redirect_stdout(sys.stderr):  # DeepSpeed may print
         summary, _ = predict(experiment, request, finds_objective=experiment.objective.name == AUTO)

@@ -77,12 +77,17 @@ def for_objective(settings: dict[str, Any], objective_name: str) -> dict[str, An
     return {key: value for key, value in settings.items() if key not in unused}
 
 
-def config_text(settings: dict[str, Any]) -> str:
+def nested(settings: dict[str, Any]) -> dict[str, Any]:
+    """By section, as an experiment file has them."""
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
-    return f"# pretrain config format {FORMAT}\n" + yaml_text.dump(tree)
+    return tree
+
+
+def config_text(settings: dict[str, Any]) -> str:
+    return f"# pretrain config format {FORMAT}\n" + yaml_text.dump(nested(settings))
 
 
 def read_config(content: bytes | str, name: object) -> dict[str, Any]:

@@ -154,7 +154,7 @@ class SourceSample:
                 break
         if not any(self.folder.iterdir()):
             raise UserError("No document of the sample passes data.filters." if self.cleaner else "It holds no text.")
-        if self.options.needs_column == "label" and self.options.label_kind not in ("tags", "answers", "classes"):
+        if self.options.has_one_label:
             _add_second_label(self.folder, replace(self.options, fields=()))
         return _sampled_fraction(kinds) if has_sizes else None
 

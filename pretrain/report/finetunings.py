@@ -13,6 +13,7 @@ import numpy as np
 
 from pretrain.errors import redact
 from pretrain.metrics import formatting
+from pretrain.metrics.json_values import with_nulls
 from pretrain.report import summaries
 from pretrain.report.runs import Run, read_run
 from pretrain.storage.run_layout import FINETUNING
@@ -98,16 +99,13 @@ def differences(tunings: Sequence[FineTuning]) -> dict[str, list[Any]]:
 
 
 def as_json(tuning: FineTuning) -> dict[str, Any]:
-    def finite(metrics: dict[str, float]) -> dict[str, float | None]:
-        return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-
     return {
         "name": tuning.name,
         "output": tuning.location,
         "objective": tuning.settings.get("objective.name"),
-        "seeds": {seed: finite(metrics) for seed, metrics in tuning.results().items()},
+        "seeds": with_nulls(tuning.results()),
         "unfinished_seeds": [seed for seed, run in tuning.seeds.items() if not run.finished],
-    } | {kind: finite(values) for kind, values in tuning.statistics().items()}
+    } | with_nulls(tuning.statistics())
 
 
 def as_text(tuning: FineTuning) -> str:

@@ -144,7 +144,7 @@ def read_passages(reading: Reading, found: Format | None = None) -> Iterator[Pas
             "Set tokenizer.name to the vocabulary that it was made with.",
         )
     passages = found.passages(reading)
-    if reading.options.needs_column == "label" and reading.options.label_kind not in ("tags", "answers", "classes"):
+    if reading.options.has_one_label:
         passages = without_totals(reading, passages)
     for passage in passages:
         yield passage._replace(label=unicodedata.normalize("NFC", passage.label)) if passage.label else passage

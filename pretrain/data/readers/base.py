@@ -78,6 +78,11 @@ class ReadOptions:
         return cls(**settings, needs_column=needs_column, label_kind=label_kind if needs_column else None)
 
     @property
+    def has_one_label(self) -> bool:
+        """Whether a record has a single class or number."""
+        return self.needs_column == "label" and self.label_kind not in ("tags", "answers", "classes")
+
+    @property
     def has_targets(self) -> bool:
         return self.needs_column is not None or self.target_column not in (None, NO_COLUMN)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.config import yaml_text
-from pretrain.config.config_file import settings_of
+from pretrain.config.config_file import nested, settings_of
 from pretrain.config.experiment import Experiment
 from pretrain.errors import UserError
 from pretrain.runs.settings import with_absolute_paths
@@ -40,12 +40,7 @@ def as_tree(experiment: Experiment) -> tuple[dict[str, Any], list[str]]:
             notes.append(f"{experiment.output} is in use, so the experiment's output is {settings['output']}.")
     if settings["data.cache"]:
         settings["data.cache"] = str(Path(settings["data.cache"]).expanduser().absolute())
-    tree: dict[str, Any] = {}
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        if value != defaults.get(key):
-            (tree.setdefault(section, {}) if section else tree)[name] = value
-    return tree, notes
+    return nested({key: value for key, value in settings.items() if value != defaults.get(key)}), notes
 
 
 def write_file(path: Path, tree: Mapping[str, Any], comment: str) -> None:
