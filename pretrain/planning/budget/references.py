@@ -5,7 +5,7 @@ import functools
 from pretrain.config.experiment import Experiment
 from pretrain.planning.budget.point import Point, Shape
 
-RECIPES = ("cpu_30min",)
+RECIPES = ("cpu_30min", "cpu_2h")
 """Those that were tuned and trained with pretrain. Each has a ModernBERT preset, and a length in steps or tokens."""
 
 MOST_EPOCHS_FOR_SIZE = 40
