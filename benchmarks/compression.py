@@ -56,7 +56,7 @@ def cut_by_magnitude(wide: Path, destination: Path) -> None:
 
 
 def train_all(folder: Path, methods: list[str]) -> None:
-    train(folder / "wide", MINI_LM, 5e-4, seed=1, steps=400, **{"batch.sequences": 32})
+    train(folder / "wide", MINI_LM, 5e-4, seed=1, steps=400, **{"batch.sequences": 32, "objective.name": "mlm"})
     wide, cut = folder / "wide" / "model", folder / "untrained-cut"
     if not cut.exists():
         cut_by_magnitude(wide, cut)

@@ -96,6 +96,8 @@ def write_inputs(corpus: Path, folder: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     tokenizer.add_tokens([f"<extra_id_{number}>" for number in range(100)], special_tokens=True)
     tokenizer.save_pretrained(folder / "tokenizer")
+    teacher = transformers.BertConfig(vocab_size=len(tokenizer), hidden_size=12, num_hidden_layers=1)
+    transformers.BertForMaskedLM(teacher).save_pretrained(folder / "tokenizer")
 
 
 class Case:
@@ -108,6 +110,8 @@ class Case:
         self.flags += [f"--data.train={json.dumps([str(file)] * (SOURCES if name == MIXTURE else 1))}"]
         self.flags += [f"--data.weights={[1 + number % 7 for number in range(SOURCES)]}"] * (name == MIXTURE)
         self.flags += ["--data.label_column=score"] * (name == "regression")
+        self.flags += ["--data.text_column=target", "--data.target_column=text"] * (name == "contrastive")
+        self.flags += [f"--teacher.name={folder}/tokenizer"] * (name == "distill")
         self._folder, self._clock = folder, clock
         experiment = self.experiment(1)
         inputs = learn_classes(resolve_inputs(experiment, find_start(experiment)))

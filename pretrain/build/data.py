@@ -167,7 +167,7 @@ def cut_examples(reading: Reading, split: RunSplit) -> Data:
         by_source.append(SourceTexts(with_sizes(start, [len(epoch) for epoch in texts]), texts))
         train += corpora
         first_token += source.corpus.num_tokens
-    ordered = _ordered(experiment.data, objective, by_source)
+    ordered = _ordered(experiment, objective, by_source)
     automatic = {
         number: _validation_examples(
             objective, part, caches[number], f"the validation split of {sources.train[number].name}"
@@ -192,15 +192,15 @@ def cut_examples(reading: Reading, split: RunSplit) -> Data:
     )
 
 
-def with_texts(data: Data, config: DataConfig, objective: Objective, texts: Sequence[SourceTexts]) -> Data:
+def with_texts(data: Data, experiment: Experiment, objective: Objective, texts: Sequence[SourceTexts]) -> Data:
     """The same data, in another order."""
-    return replace(data, **_ordered(config, objective, texts))
+    return replace(data, **_ordered(experiment, objective, texts))
 
 
-def _ordered(config: DataConfig, objective: Objective, texts: Sequence[SourceTexts]) -> dict[str, Any]:
+def _ordered(experiment: Experiment, objective: Objective, texts: Sequence[SourceTexts]) -> dict[str, Any]:
     """The fields of `Data` that follow from each source's texts."""
     by_source = [_joined([CorruptedTexts(objective, part, start.mask_seed) for part in own]) for start, own in texts]
-    order = mixed([start.stream for start, _ in texts], config)
+    order = mixed([start.stream for start, _ in texts], experiment)
     weights = order.fractions if isinstance(order, Mixture) else [1.0]
     mean_length = sum(w * one.tokens_per_epoch / len(one) for w, one in zip(weights, by_source, strict=True))
     return {"texts": texts, "train_examples": _joined(by_source), "order": order, "mean_length": mean_length}
@@ -339,5 +339,6 @@ def _joined(parts: Sequence[Examples]) -> Examples:
     return parts[0] if len(parts) == 1 else JoinedExamples(parts)
 
 
-def mixed(streams: Sequence[Stream], config: DataConfig) -> Order:
-    return mix(streams, config.weights, config.temperature)
+def mixed(streams: Sequence[Stream], experiment: Experiment) -> Order:
+    block = experiment.batch.sequences if experiment.objective.one_source_per_batch else None
+    return mix(streams, experiment.data.weights, experiment.data.temperature, block or 1)

@@ -1,7 +1,7 @@
 """Finding the files that `data` names, and how to read them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -51,6 +51,10 @@ class DataFiles:
     def selects_from(self, group: FileGroup) -> bool:
         """Whether this source of data.train has text that is cleaned, or read only in part."""
         return bool(self.cleaning or self.max_tokens) and not all(map(is_store, group.files))
+
+    def with_prefixes(self, prefixes: tuple[str, str]) -> "DataFiles":
+        """Pairs are tokenized with them, as they are when the model is used."""
+        return replace(self, options=replace(self.options, prefixes=prefixes)) if self.options.needs_column else self
 
     @cached_property
     def train_files(self) -> list[DataFile]:

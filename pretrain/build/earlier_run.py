@@ -18,6 +18,9 @@ from pretrain.runs.files import FINETUNING, MARKER
 from pretrain.storage.remote import is_url
 from pretrain.storage.remote_folder import RemoteFolder
 
+ONE_SOURCE = "objective.one_source_per_batch"
+"""In a contrastive run's identity, the size of such batches."""
+
 
 @dataclass(frozen=True)
 class EarlierRun:
@@ -78,7 +81,8 @@ def seed_of_source(seed: int, number: int, content: str, earlier: EarlierRun | N
         return StreamStart(derive_seed("stage", seed), content=content)
     if same := [other for other, one in enumerate(before) if one.content == content]:
         other = number if number in same else same[0]
-        order = mix([one.stream for one in before], state.recorded("data.weights"), state.recorded("data.temperature"))
+        mixing = state.recorded("data.weights"), state.recorded("data.temperature")
+        order = mix([one.stream for one in before], *mixing, state.identity["stream"].get(ONE_SOURCE) or 1)
         position = state.progress.position
         taken = order.source_positions(position)[other] if isinstance(order, Mixture) else position
         return replace(before[other], offset=before[other].offset + taken)

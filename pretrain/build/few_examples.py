@@ -13,7 +13,7 @@ from pretrain.data.store.source import Source
 from pretrain.data.stream.draws import keys_of
 from pretrain.data.stream.validation_split import merged
 from pretrain.errors import UserError
-from pretrain.objectives import find_objective
+from pretrain.objectives import objective_of
 from pretrain.objectives.base import Objective
 from pretrain.objectives.task import Task
 
@@ -27,7 +27,7 @@ def draw_settings(data: DataConfig) -> dict[str, int]:
 
 
 def check_draw(experiment: Experiment, has_phases: bool) -> None:
-    data, objective = experiment.data, find_objective(name := experiment.objective.name)
+    data, objective, name = experiment.data, objective_of(experiment.objective), experiment.objective.name
     for key in draw_settings(data):
         if data.examples_per_class and data.max_examples:
             problem = "Both data.examples_per_class and data.max_examples are set."

@@ -40,6 +40,7 @@ def refuse_changing_settings(experiment: Experiment) -> None:
         "tokenizer.add_words": experiment.tokenizer.add_words,
         "tokenizer.learn_words": experiment.tokenizer.learn_words,
         "tokenizer.replace": experiment.tokenizer.replace,
+        "model.layers": experiment.model.layers,
         "compress.width": experiment.compress.width,
         "model.deep_init": experiment.model.deep_init,
     }

@@ -8,12 +8,16 @@ import transformers
 from safetensors.torch import load_file
 
 from pretrain.build.inputs import Inputs
+from pretrain.build.length import length_limit
 from pretrain.build.starting_point import StartingPoint
 from pretrain.conversion.formats import huggingface
 from pretrain.conversion.heritage import Heritage
+from pretrain.conversion.sentence_files import with_embedding
 from pretrain.engine.state import WEIGHT
 from pretrain.models.building import first_position
+from pretrain.models.embedding import Embedding
 from pretrain.models.exporting import UNTRAINED_FILE, carried_names
+from pretrain.objectives.builtin.contrastive import Contrastive
 
 
 def find_heritage(start: StartingPoint, inputs: Inputs, model: transformers.PreTrainedModel, length: int) -> Heritage:
@@ -32,6 +36,18 @@ def find_heritage(start: StartingPoint, inputs: Inputs, model: transformers.PreT
     first = first_position(model) and stored.get("pad_token_id", inputs.config.pad_token_id) + 1
     limits = [limit for limit in (heritage.max_length, rows and rows - first) if limit]
     return replace(heritage, max_length=max(length, min(limits)) if limits else None)
+
+
+def with_trained_embedding(heritage: Heritage, inputs: Inputs) -> tuple[Heritage, Embedding | None]:
+    """An embedding model keeps the length at which it cuts texts, unless this run trains on longer ones."""
+    if not (embedding := inputs.embedding):
+        return heritage, None
+    length = max(embedding.max_length or heritage.max_length or 0, inputs.objective.max_length)
+    embedding = replace(embedding, max_length=min(length, length_limit(inputs.model_class, inputs.config)))
+    if not isinstance(inputs.objective, Contrastive):
+        return heritage, embedding
+    embedding = replace(embedding, similarity="cosine")
+    return replace(heritage, files=with_embedding(heritage.files, embedding, inputs.config.hidden_size)), embedding
 
 
 def carried_weights(start: StartingPoint, inputs: Inputs, model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -13,6 +13,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from pretrain.build.data import Data
+from pretrain.build.earlier_run import ONE_SOURCE
 from pretrain.build.few_examples import draw_settings
 from pretrain.build.inputs import Inputs
 from pretrain.build.settings import Settings
@@ -20,9 +21,12 @@ from pretrain.build.starting_point import StartingPoint, is_architecture
 from pretrain.build.validation import COLUMN, describe_text
 from pretrain.checkpoints.state_migration import UNRECORDED
 from pretrain.config.experiment import Experiment
+from pretrain.conversion.formats.huggingface import local_folder
 from pretrain.data.store.bundles import is_store
 from pretrain.distributed import Ranks
 from pretrain.errors import UserError, redact
+from pretrain.objectives.builtin.contrastive import Contrastive
+from pretrain.runs.trained_with import weights_digest
 
 # Config fields whose names contain one of these may change, since the weights keep their meaning. Labels are compared
 # as part of the data.
@@ -54,6 +58,8 @@ _LABELS = {
     "data.classes": "the number of classes",
     "data.examples_per_epoch": "the number of examples in an epoch",
     "data.documents_by_source": "the number of documents by source and epoch",
+    "teacher.weights": "the fingerprint of the teacher's weights",
+    ONE_SOURCE: "the size of the batches with one source",
 }
 
 log = logging.getLogger(__name__)
@@ -159,6 +165,17 @@ def _identify(experiment: Experiment, inputs: Inputs, data: Data | None) -> dict
     }
     if inputs.objective.needs.label_kind == "answers":
         identity["stream"]["objective.doc_stride"] = experiment.objective.doc_stride
+    if isinstance(objective := inputs.objective, Contrastive):
+        identity["stream"] |= {
+            "objective.pairs": experiment.objective.pairs,
+            "objective.pooling": objective.embedding.pooling,
+            "objective.query_prefix": objective.prefixes[0],
+            "objective.document_prefix": objective.prefixes[1],
+            ONE_SOURCE: experiment.batch.sequences if experiment.objective.one_source_per_batch else None,
+        }
+    if teacher := inputs.teacher:
+        identity["optimizer"]["objective.distillation"] = experiment.objective.distillation
+        identity["origin"]["teacher.weights"] = weights_digest(local_folder(teacher.source.name), inputs.files.cache)
     if not any(map(is_store, (files := inputs.files).train_files)):  # of a store, the fingerprint tells all
         cleaning = files.cleaning.settings
         identity["selection"] = {f"data.{key}": cleaning[key] for key in cleaning} | {

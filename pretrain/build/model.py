@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from pretrain.build.given_model import has_named_labels, take_first_ranks_weights, working_copy
-from pretrain.build.heritage import carried_weights, find_heritage
+from pretrain.build.heritage import carried_weights, find_heritage, with_trained_embedding
 from pretrain.build.inputs import Inputs
 from pretrain.build.packing import compile_checked, pack, require_same_modules
 from pretrain.build.settings import Settings
 from pretrain.build.starting_point import StartingPoint
 from pretrain.build.vocabulary_change import load_for
-from pretrain.checkpoints.format import Checkpoint
+from pretrain.build.weight_names import RenamedCheckpoint
 from pretrain.compress.compressor import Compressor
 from pretrain.config.experiment import Experiment, ModelConfig
 from pretrain.conversion.formats.huggingface import local_folder
@@ -32,8 +32,11 @@ from pretrain.models.building import (
     enable_activation_checkpointing,
     reserved_rows,
 )
+from pretrain.models.embedding import Embedding
 from pretrain.models.exporting import EXTRA, UNTRAINED_FILE, untrained_tensors
+from pretrain.models.layers import keep_layers, whole_config
 from pretrain.models.packed import PackedModel
+from pretrain.models.subclasses import is_bare
 from pretrain.objectives.scoring import ModelWithLoss
 from pretrain.objectives.task import Task
 
@@ -47,6 +50,8 @@ class TrainableModel:
     untrained: dict[str, torch.Tensor]
     """Buffers, frozen parameters and the starting model's pooler, which no optimizer holds."""
     heritage: Heritage
+    embedding: Embedding | None
+    """As the export will have it, if the run trains or scores embeddings."""
 
     @property
     def packed(self) -> PackedModel:
@@ -72,6 +77,7 @@ def prepare_model(
         if not experiment.compress.width:  # else they would be too wide
             untrained |= carried_weights(start, inputs, stock)
         heritage = find_heritage(start, inputs, stock, inputs.objective.max_length)
+        heritage, embedding = with_trained_embedding(heritage, inputs)
         transform.wrap(stock)
         packed = pack(stock, inputs.objective, config.attention, ranks.device, engine.dtype, config.optimized)
         if engine.activation_checkpointing:
@@ -80,7 +86,7 @@ def prepare_model(
             compile_checked(packed, inputs.objective.vocabulary, engine)
     if engine.stage == 3:
         require_same_modules(packed, ranks)
-    return TrainableModel(ModelWithLoss(packed, inputs.objective), transform, untrained, heritage)
+    return TrainableModel(ModelWithLoss(packed, inputs.objective), transform, untrained, heritage, embedding)
 
 
 def choose_transform(experiment: Experiment, start: StartingPoint, inputs: Inputs, ranks: Ranks) -> ModelTransform:
@@ -97,16 +103,21 @@ def choose_transform(experiment: Experiment, start: StartingPoint, inputs: Input
 
 def create_model(config: ModelConfig, start: StartingPoint, inputs: Inputs, seed: int) -> transformers.PreTrainedModel:
     """The stock model and the objective's own modules, with the starting point's weights or random ones."""
-    source, checkpoint = inputs.source, start.checkpoint
+    source = inputs.source
     is_loaded = source.is_trained and not start.state and torch.get_default_device().type != "meta"
     if inputs.given:
         model = working_copy(inputs.given, inputs.config, start, seed)
+    elif is_loaded and config.layers:
+        whole = whole_config(inputs.config, source.config({}, None))
+        model = load_for(inputs.chosen_tokenizer, source, inputs.model_class, whole, seed)
+        model = keep_layers(model, inputs.config, config.layers, seed)
     elif is_loaded:
         model = load_for(inputs.chosen_tokenizer, source, inputs.model_class, inputs.config, seed)
     else:
         model = build_model(inputs.model_class, inputs.config, seed)
         if config.deep_init:
             deep_init(model)
+    checkpoint = start.checkpoint and RenamedCheckpoint(start.checkpoint, model)
     given = config.overrides if is_loaded or checkpoint else {**source.fields, **config.overrides}
     if given.get("tie_word_embeddings") is False:
         untie(model, ["lm_head.weight"])  # which T5's config does not do
@@ -125,10 +136,13 @@ def create_model(config: ModelConfig, start: StartingPoint, inputs: Inputs, seed
     return model
 
 
-def _take_weights(model: transformers.PreTrainedModel, checkpoint: Checkpoint, restore: str | None) -> None:
+def _take_weights(model: transformers.PreTrainedModel, checkpoint: RenamedCheckpoint, restore: str | None) -> None:
     """Check the shapes. Copy the values too, unless the engine will read just its own shards of them."""
     file, own = checkpoint.path / UNTRAINED_FILE, model.state_dict()
-    untrained = load_file(file) if file.exists() else {}
+    untrained = checkpoint.renamed(load_file(file)) if file.exists() else {}
+    if is_bare(model):  # whose pooler is frozen
+        pooler = [name for name in own if name.startswith("pooler.") and f"{WEIGHT}/{name}" in checkpoint.shapes]
+        untrained |= {name: checkpoint.read_tensor(f"{WEIGHT}/{name}") for name in pooler}
     taken = {name for name, tensor in untrained.items() if name in own and own[name].shape == tensor.shape}
     for name in taken:
         own[name].copy_(untrained[name])

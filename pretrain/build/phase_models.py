@@ -6,6 +6,7 @@ import torch
 
 from pretrain.build.identity import changed_model_fields
 from pretrain.build.inputs import Inputs
+from pretrain.build.weight_names import RenamedCheckpoint
 from pretrain.checkpoints.format import Checkpoint
 from pretrain.engine.state import WEIGHT
 from pretrain.errors import UserError
@@ -41,19 +42,20 @@ class NewWeights:
     """What a phase's model begins with that the last checkpoint lacks: a longer table of positions, or a new head."""
 
     def __init__(self, model: torch.nn.Module, checkpoint: Checkpoint) -> None:
-        self.step = checkpoint.state.progress.steps
+        self.step, self.checkpoint = checkpoint.state.progress.steps, RenamedCheckpoint(checkpoint, model)
         self.tensors = {
             name: parameter.detach().clone()
             for name, parameter in model.named_parameters()
-            if parameter.requires_grad and checkpoint.shapes.get(f"{WEIGHT}/{name}") != parameter.shape
+            if parameter.requires_grad and self.checkpoint.shapes.get(f"{WEIGHT}/{name}") != parameter.shape
         }
 
 
 class HandedOn:
     """That checkpoint, as the phase's engine reads it. The optimizer's state for new values is zero."""
 
-    def __init__(self, checkpoint: Checkpoint, new: NewWeights) -> None:
-        self._checkpoint, self._new = checkpoint, new.tensors
+    def __init__(self, new: NewWeights) -> None:
+        self._checkpoint = checkpoint = new.checkpoint
+        self._new = new.tensors
         self.shapes = {key: shape for key, shape in checkpoint.shapes.items() if key.partition("/")[2] not in self._new}
         for name, tensor in self._new.items():
             self.shapes |= {f"{kind}/{name}": tuple(tensor.shape) for kind in _kinds_of_state(checkpoint, name)}
@@ -72,7 +74,7 @@ class HandedOn:
         return values
 
 
-def _kinds_of_state(checkpoint: Checkpoint, name: str) -> set[str]:
+def _kinds_of_state(checkpoint: RenamedCheckpoint, name: str) -> set[str]:
     """The weight's own, or all for a new one. Adafactor's state has other shapes, and starts afresh."""
     keys = [(*key.partition("/"), shape) for key, shape in checkpoint.shapes.items()]
     if any(shape != checkpoint.shapes[f"{WEIGHT}/{owner}"] for _, _, owner, shape in keys):

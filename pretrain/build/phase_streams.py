@@ -60,7 +60,7 @@ def carry_places(readers: Sequence[Reader], warns: bool) -> list[Data]:
     for number, (reader, own) in enumerate(zip(readers, uses, strict=True)):
         streams = [ledger.stream_for(use, number) for use in own]
         texts = [stream.texts_for(use) for stream, use in zip(streams, own, strict=True)]
-        result.append(with_texts(reader.data, reader.phase.experiment.data, reader.objective, texts))
+        result.append(with_texts(reader.data, reader.phase.experiment, reader.objective, texts))
         for stream, count in zip(streams, _by_source(result[-1].order, reader.taken), strict=True):
             stream.taken += count
     return result

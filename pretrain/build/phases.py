@@ -21,7 +21,7 @@ from pretrain.data.tasks import Executor
 from pretrain.distributed import Ranks
 from pretrain.errors import UserError
 from pretrain.models.given import GivenModel
-from pretrain.objectives import find_objective
+from pretrain.objectives import objective_of
 from pretrain.objectives.builtin.lm import CAUSAL
 
 
@@ -142,7 +142,7 @@ def check_records(phase: Phase) -> None:
     """Each phase would number the classes of its own records, and choose a length by them."""
     check_draw(phase.experiment, has_phases=bool(phase.name))
     name = phase.experiment.objective.name
-    column = find_objective(name).needs.column if phase.name else None
+    column = objective_of(phase.experiment.objective).needs.column if phase.name else None
     if column == "label":
         raise UserError(
             f"objective.name: {name} trains on labels, which a run with phases cannot.",

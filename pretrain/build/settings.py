@@ -14,7 +14,7 @@ from pretrain.engine.schedules import make_schedule
 from pretrain.engine.settings import EngineSettings, resolve_settings
 from pretrain.metrics.trackers import require_libraries
 from pretrain.models.optimized.compiling import check_compiling
-from pretrain.objectives import find_objective
+from pretrain.objectives import objective_of
 from pretrain.runs.settings import shared_settings
 from pretrain.storage.shipped import installation
 
@@ -31,7 +31,7 @@ class Settings:
 def resolve(experiment: Experiment, ranks: Ranks, fastest: torch.dtype | None = None) -> Settings:
     """It does not communicate, so a plan can call it for ranks and a `fastest` precision that exist on paper."""
     resolved, engine = resolve_settings(experiment, ranks, fastest)
-    resolved.data.max_length = fixed_length(resolved.data.max_length, find_objective(resolved.objective.name))
+    resolved.data.max_length = fixed_length(resolved.data.max_length, objective_of(resolved.objective))
     validate(resolved)
     make_schedule(resolved, engine.json_file, Intervals.of(resolved, 1).length, 1)
     has_own_batch = bool(experiment.batch.sequences or experiment.batch.tokens)

@@ -7,6 +7,7 @@ from pretrain.build.inputs import Inputs
 from pretrain.data.files import DataFile
 from pretrain.data.readers.examples import Conventions
 from pretrain.data.store.bundles import Tokenized, bundles_of, is_store
+from pretrain.data.store.pairs import PairEncoder
 from pretrain.data.store.parts import PartReader
 from pretrain.data.store.prepared import Store, open_store
 from pretrain.data.store.questions import QuestionEncoder
@@ -58,7 +59,11 @@ def _encoding(inputs: Inputs) -> tuple[TextEncoder, Conventions]:
     has_labels, has_words = options.needs_column == "label", options.words_column or options.label_kind == "tags"
     second = tokenizer if has_labels else inputs.target_tokenizer
     encoder_class = QuestionEncoder if options.label_kind == "answers" else TextEncoder
-    encoder = encoder_class(tokenizer, objective.needs.sentences, second, has_labels, bool(has_words))
+    encoder = (
+        PairEncoder(tokenizer, objective.vocabulary.sep_id)
+        if options.label_kind == "pairs"
+        else encoder_class(tokenizer, objective.needs.sentences, second, has_labels, bool(has_words))
+    )
     pieces, unknown_id = tokenizer.get_vocab(), tokenizer.unk_token_id
     # Reading needs no surfaces, and they would bring the whole tokenizer to every worker.
     vocabulary = replace(objective.vocabulary, surfaces=list)

@@ -15,7 +15,8 @@ def parser() -> PlainParser:
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="A run, a checkpoint, a folder, a file, a URL or a hub id.")
     add("destination", metavar="DESTINATION", help="A folder; for a state dict, a file.")
-    add("--to", choices=["transformers", "uer", "state_dict"], default="transformers", help="Default: transformers.")
+    formats = ["transformers", "onnx", "uer", "state_dict"]
+    add("--to", choices=formats, default="transformers", help="Default: transformers.")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="Default: float32.")
     add("--overrides", type=_fields, default={}, metavar="JSON", help="Fields of the transformers config.")
     add("--tokenizer", metavar="NAME", help="A hub id, a folder or a file. Default: the one beside the source.")

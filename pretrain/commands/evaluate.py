@@ -1,4 +1,4 @@
-"""Score a run, a checkpoint or any stock model on validation text or on minimal pairs."""
+"""Score a run, a checkpoint or any stock model on validation text, on minimal pairs, or by its embeddings."""
 
 import sys
 from collections.abc import Sequence
@@ -32,12 +32,17 @@ def parser() -> ArgumentParser:
         default="pll",
         help="For a masked LM. pll: mask one token at a time. within_word: also mask the later tokens of its word.",
     )
+    add = result.add_argument_group("Embeddings").add_argument
+    add("--similarity", metavar="FILE", help="Text pairs with scores, such as STS-B.")
+    add("--retrieval", metavar="FOLDER", help="BEIR's layout, for its qrels/test.tsv. Or another file in its qrels/.")
+    add("--truncate_dim", type=PositiveInt | None, help="Score only the first dimensions, as of a Matryoshka model.")
     return result
 
 
 def run(arguments: Sequence[str]) -> int:
     experiment, flags = parse_with_model(parser(), arguments)
     from pretrain.distributed.placement import is_first_rank  # it imports torch, which --help must not
+    from pretrain.evaluation.embedding_request import EmbeddingRequest, evaluate_embeddings
     from pretrain.evaluation.inheritance import inherit_from_run
     from pretrain.evaluation.pair_request import PairRequest
     from pretrain.evaluation.standalone import as_report, evaluate, evaluate_pairs
@@ -45,10 +50,13 @@ def run(arguments: Sequence[str]) -> int:
     request = PairRequest(
         flags.minimal_pairs, flags.pairs_per_set, flags.skip_pairs, flags.pair_columns, flags.pair_scoring
     )
+    embeddings = EmbeddingRequest(flags.similarity, flags.retrieval, flags.truncate_dim)
     with redirect_stdout(sys.stderr):  # a user's filter may print
-        pairs = request.read(experiment.data)
-        if request.is_alone(experiment.data):
-            sets, of_pairs = dict[str, dict[str, float]](), evaluate_pairs(experiment, pairs, None, request.scoring)
+        pairs, embedded = request.read(experiment.data), embeddings.read(experiment.data)
+        of_embeddings = evaluate_embeddings(experiment, embedded, None, embeddings.truncate_dim) if embedded else {}
+        if request.is_alone(experiment.data) or embeddings.is_alone(experiment.data):
+            sets = dict[str, dict[str, float]]()
+            of_pairs = evaluate_pairs(experiment, pairs, None, request.scoring) if pairs else {}
         else:
             inherit_from_run(experiment, experiment.objective.name == AUTO, over_inherited(parser, arguments))
             finds_objective = experiment.objective.name == AUTO
@@ -57,7 +65,8 @@ def run(arguments: Sequence[str]) -> int:
             )
     if is_first_rank():
         tables = [as_table(sets) + _notes(list(sets.values()))] if sets else []
-        print(as_json(as_report(sets, of_pairs)) if flags.json else "\n\n".join(tables + _pair_tables(of_pairs)))
+        tables += [*_pair_tables(of_pairs), *(as_table({kind: own}) for kind, own in of_embeddings.items())]
+        print(as_json(as_report(sets, of_pairs) | of_embeddings) if flags.json else "\n\n".join(tables))
     return 0
 
 

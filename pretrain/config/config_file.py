@@ -21,15 +21,18 @@ FORMAT = 3
 _STORED = {
     "output": "",
     "seed": "",
-    "model": "name overrides attention deep_init activation_checkpointing optimized compile",
+    "model": "name overrides layers attention deep_init activation_checkpointing optimized compile",
+    "teacher": "name layer",
     "tokenizer": "name kind target replace add_words learn_words vocab_size lowercase straight_quotes "
     "character_coverage",
     "data": "train weights temperature eval probe holdout max_length format text_column target_column label_column "
     "class_names words_column layout quoting encoding skip_bad_records filters dedup max_tokens "
-    "examples_per_class max_examples minimal_pairs pairs_per_set cache",
+    "examples_per_class max_examples minimal_pairs pairs_per_set similarity retrieval cache",
     "objective": "name masking mask_rate final_mask_rate eval_mask_rate max_predictions mask_share random_share masks "
     "span_prob longest_span segmenter short_seq_prob join_documents gap_sentences generator_size rtd_weight "
-    "disentangled doc_stride max_answer_length null_threshold",
+    "disentangled doc_stride max_answer_length null_threshold pairs pooling query_prefix document_prefix scale "
+    "matryoshka_dims mask_duplicates one_source_per_batch max_negatives distillation temperature mlm_weight "
+    "relation_heads",
     "batch": "sequences tokens micro_tokens ramp ramp_from",
     "optimizer": "name lr betas eps momentum weight_decay independent_decay",
     "schedule": "name warmup decay min_lr_ratio cycles power decay_from_start",
@@ -45,6 +48,9 @@ _STORED = {
 KEYS = [f"{section}.{name}".rstrip(".") for section, names in _STORED.items() for name in names.split(" ")]
 
 ADDED_IN_3: dict[str, Any] = {
+    "model.layers": None,
+    "teacher.name": None,
+    "teacher.layer": None,
     "tokenizer.replace": False,
     "tokenizer.straight_quotes": False,
     "tokenizer.character_coverage": 1.0,
@@ -56,10 +62,25 @@ ADDED_IN_3: dict[str, Any] = {
     "data.max_examples": None,
     "data.minimal_pairs": [],
     "data.pairs_per_set": None,
+    "data.similarity": None,
+    "data.retrieval": None,
     "objective.join_documents": False,
     "objective.doc_stride": 128,
     "objective.max_answer_length": 30,
     "objective.null_threshold": None,
+    "objective.pairs": "records",
+    "objective.pooling": None,
+    "objective.query_prefix": None,
+    "objective.document_prefix": None,
+    "objective.scale": 20.0,
+    "objective.matryoshka_dims": None,
+    "objective.mask_duplicates": True,
+    "objective.one_source_per_batch": False,
+    "objective.max_negatives": 7,
+    "objective.distillation": "logits",
+    "objective.temperature": 2.0,
+    "objective.mlm_weight": 0.4,
+    "objective.relation_heads": None,
     "schedule.min_lr_ratio": None,
     "phases": [],
 }

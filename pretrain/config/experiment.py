@@ -38,6 +38,8 @@ class ModelConfig(Section):
     weights. Default: a tiny preset that suits the objective."""
     overrides: dict[str, Any] = field(default_factory=dict)
     """Fields of the transformers config to override."""
+    layers: list[int] | None = None
+    """Keep only these layers of a pretrained model, counted from 0, as in [0, 2, 4, 7, 9, 11]. Default: all."""
     attention: Literal["auto", "flash", "efficient", "sdpa", "plain"] = "auto"
     """The attention kernel. flash and efficient need CUDA."""
     deep_init: bool = False
@@ -49,6 +51,16 @@ class ModelConfig(Section):
     compile: bool = False
     """Compile each layer with torch.compile, which takes a minute or more at the start. It is meant for GPUs, and
     does not work with ZeRO-3, activation checkpointing or compress."""
+
+
+@dataclass(kw_only=True)
+class TeacherConfig(Section):
+    """The frozen model from which the objective distill learns."""
+
+    name: str | None = None
+    """A hub id, a folder, a run or any source of `convert`. A student with random weights gets its tokenizer."""
+    layer: int | None = ranged(None, at_least(0))
+    """The layer whose attention relations are learnt, counted from 0. Default: the last."""
 
 
 @dataclass(kw_only=True)
@@ -107,6 +119,10 @@ class DataConfig(Section):
     """Files, folders and globs with good and bad sentences, such as BLiMP. Each evaluation scores these pairs."""
     pairs_per_set: int | None = ranged(None, at_least(1))
     """Score only the first pairs of each set in data.minimal_pairs. Default: all."""
+    similarity: str | None = None
+    """A file of text pairs with scores, such as STS-B. Each evaluation scores the model's embeddings on it."""
+    retrieval: str | None = None
+    """A folder in BEIR's layout, or one of the files in its qrels/. Each evaluation scores the embeddings on it."""
     holdout: float = ranged(0.01, (lambda value: 0 <= value <= 0.5, "from 0 to 0.5"))
     """The fraction of data.train that is split off for validation when data.eval is empty, up to 262,144 tokens."""
     max_length: int | None = None
@@ -115,9 +131,11 @@ class DataConfig(Section):
     format: str | None = named(None)
     """A reader's name, such as jsonl or csv, for files whose extension does not show their format."""
     text_column: str | int | None = None
-    """The column that holds the text. In a table without a header, its number from 1. Default: detected."""
+    """The column that holds the text or the query. In a table without a header, its number from 1. Default:
+    detected."""
     target_column: str | int | None = None
-    """The column that holds the translation, or the second text of a labelled pair, or none. Default: detected."""
+    """The column that holds the translation, the positive, or the second text of a labelled pair, or none. Default:
+    detected."""
     label_column: str | int | None = None
     """The column that holds the class, number or tags. For multilabel, also columns of 0 and 1, as in a,b,c.
     Default: detected."""
@@ -153,7 +171,7 @@ class BatchConfig(Section):
     """The global batch of one optimizer step, over all ranks."""
 
     sequences: int | None = ranged(None, at_least(1))
-    """The global batch size, in sequences. Default: 32."""
+    """The global batch size, in sequences. A query with its positive and its negatives counts as one. Default: 32."""
     tokens: int | None = None
     """The maximum global batch size in tokens, not counting padding. It replaces batch.sequences."""
     micro_tokens: int | None = None
@@ -285,6 +303,7 @@ class Experiment(Section):
     seed: int = ranged(1, (lambda value: 0 <= value < 2**63, "from 0 to 2^63"))
     """Determines the initial weights, the order of examples, the masks and dropout."""
     model: ModelConfig = field(default_factory=ModelConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     data: DataConfig = field(default_factory=DataConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)

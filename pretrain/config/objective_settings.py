@@ -2,12 +2,12 @@
 
 import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
-from pretrain.config.ranges import FRACTION, POSITIVE_FRACTION, at_least, ranged
+from pretrain.config.ranges import ALL_POSITIVE, FRACTION, POSITIVE, POSITIVE_FRACTION, at_least, ranged
 from pretrain.config.section import Section
-from pretrain.config.values import named
+from pretrain.config.values import Unchosen, named
 from pretrain.errors import UserError
 
 BUILTIN: dict[str, tuple[str, type["ObjectiveSettings"]]] = {}
@@ -16,9 +16,9 @@ BUILTIN: dict[str, tuple[str, type["ObjectiveSettings"]]] = {}
 
 @dataclass(kw_only=True)
 class ObjectiveSettings(Section):
-    name: str = named("mlm", BUILTIN)
-    """mlm, bert, albert, electra, cls, cls_mlm, multilabel, regression, tagging, qa, lm, bilm, prefixlm, mt, t5, gsg,
-    bart, or module.Class for a custom objective."""
+    name: str = named(Unchosen("mlm"), BUILTIN)
+    """mlm, bert, albert, electra, contrastive, distill, cls, cls_mlm, multilabel, regression, tagging, qa, lm, bilm,
+    prefixlm, mt, t5, gsg, bart, or module.Class for a custom objective."""
 
 
 @dataclass(kw_only=True)
@@ -107,7 +107,67 @@ class QuestionAnsweringSettings(ObjectiveSettings):
 
 
 @dataclass(kw_only=True)
-class ObjectiveConfig(QuestionAnsweringSettings, ElectraSettings, JoiningSettings, GapSentenceSettings, T5Settings):
+class EmbeddingSettings(ObjectiveSettings):
+    pairs: Literal["records", "spans"] = "records"
+    """records: each has a query and a positive, or a title and a text. spans: two random spans of a document are a
+    pair, which needs only plain text."""
+    pooling: Literal["mean", "cls"] | None = None
+    """How the last hidden states become an embedding. Default: that of the starting model, or else mean."""
+    query_prefix: str | None = None
+    """Goes before each query, as in "query: ". Default: the starting model's prompt for queries, if any."""
+    document_prefix: str | None = None
+    """Goes before each positive and negative. Default: the starting model's prompt for documents, if any."""
+    scale: float = ranged(20.0, POSITIVE)
+    """Cosine similarities are multiplied by this before the softmax. It is 1 / temperature."""
+    matryoshka_dims: list[int] | None = field(default=None, metadata={"range": ALL_POSITIVE})
+    """Also train the embedding's first dimensions on their own, for each of these sizes."""
+    mask_duplicates: bool = True
+    """A document of the batch is no negative for a query if it is a copy of the query, or of one of its positives."""
+    one_source_per_batch: bool = False
+    """Take each batch from one source of the mixture, so that negatives cannot be told by their style."""
+
+
+@dataclass(kw_only=True)
+class ContrastiveSettings(EmbeddingSettings):
+    max_negatives: int = ranged(7, at_least(0))
+    """The most hard negatives that a record gives in one step. Of more, each epoch draws others."""
+
+
+@dataclass(kw_only=True)
+class TeachingSettings(ObjectiveSettings):
+    distillation: Literal["logits", "relations"] = "logits"
+    """What the student learns from the teacher: its masked-LM logits, or its attention relations as in MiniLMv2."""
+
+
+@dataclass(kw_only=True)
+class LogitSettings(TeachingSettings, MaskedLMSettings):
+    temperature: float = ranged(2.0, POSITIVE)
+    """Both models' logits are divided by this before they are compared."""
+    mlm_weight: float = ranged(0.4, at_least(0))
+    """The weight of the masked-LM loss, beside a weight of 1 for the difference from the teacher."""
+
+
+@dataclass(kw_only=True)
+class RelationSettings(TeachingSettings):
+    relation_heads: int | None = ranged(None, at_least(1))
+    """It must divide both models' widths. Default: the most that do, up to the teacher's width / 16."""
+
+
+@dataclass(kw_only=True)
+class DistillationSettings(RelationSettings, LogitSettings):
+    pass
+
+
+@dataclass(kw_only=True)
+class ObjectiveConfig(
+    DistillationSettings,
+    ContrastiveSettings,
+    QuestionAnsweringSettings,
+    ElectraSettings,
+    JoiningSettings,
+    GapSentenceSettings,
+    T5Settings,
+):
     """What the model learns to predict. A key that the chosen objective does not use must keep its default."""
 
 
@@ -116,6 +176,8 @@ BUILTIN |= {
     "bert": ("bert:NextSentence", MaskedLMSettings),
     "albert": ("albert:SentenceOrder", MaskedLMSettings),
     "electra": ("electra:ReplacedTokenDetection", ElectraSettings),
+    "contrastive": ("contrastive:Contrastive", ContrastiveSettings),
+    "distill": ("distill:LogitDistillation", DistillationSettings),
     "cls": ("cls:Classification", ObjectiveSettings),
     "cls_mlm": ("cls:ClassificationAndMaskedLM", MaskingSettings),
     "multilabel": ("multilabel:MultiLabel", ObjectiveSettings),
@@ -130,20 +192,41 @@ BUILTIN |= {
     "gsg": ("gsg:GapSentences", GapSentenceSettings),
     "bart": ("bart:Denoising", MaskedLMSettings),
 }
+_VARIANTS: dict[tuple[str, str], type[ObjectiveSettings]] = {
+    ("pairs", "spans"): EmbeddingSettings,
+    ("distillation", "logits"): LogitSettings,
+    ("distillation", "relations"): RelationSettings,
+}
+"""With this value of one of its keys, an objective uses only some of the others."""
 
 
 def unused_keys(objective_name: str) -> set[str]:
     """The keys that only other objectives use. Empty for a custom objective, whose class would have to be imported."""
     settings = BUILTIN[objective_name][1] if objective_name in BUILTIN else ObjectiveConfig
-    return {field.name for field in fields(ObjectiveConfig)} - {field.name for field in fields(settings)}
+    return _keys_outside(settings)
+
+
+def idle_keys(config: ObjectiveConfig) -> dict[str, str]:
+    """The objective's own keys that have no effect, each with the setting that is the cause."""
+    unused = unused_keys(config.name)
+    return {
+        idle: f"objective.{key}: {value}"
+        for (key, value), settings in _VARIANTS.items()
+        if config.name in BUILTIN and key not in unused and getattr(config, key) == value
+        for idle in sorted(_keys_outside(settings) - unused)
+    }
+
+
+def _keys_outside(settings: type[ObjectiveSettings]) -> set[str]:
+    return {key.name for key in fields(ObjectiveConfig)} - {key.name for key in fields(settings)}
 
 
 def refuse_keys(config: ObjectiveConfig, unused: set[str]) -> None:
     """A default is accepted, because a run's stored config.yaml may list every key."""
-    for field in fields(config):
-        if field.name in unused and getattr(config, field.name) != field.default:
-            users = ", ".join(name for name in BUILTIN if field.name not in unused_keys(name))
+    for key in fields(config):
+        if key.name in unused and getattr(config, key.name) != key.default:
+            users = ", ".join(name for name in BUILTIN if key.name not in unused_keys(name))
             raise UserError(
-                f"objective.{field.name} is set, but {config.name} does not use it. It is a setting of {users}.",
-                f"Remove it, or restore its default with `--objective.{field.name} {json.dumps(field.default)}`.",
+                f"objective.{key.name} is set, but {config.name} does not use it. It is a setting of {users}.",
+                f"Remove it, or restore its default with `--objective.{key.name} {json.dumps(key.default)}`.",
             )

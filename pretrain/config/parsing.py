@@ -17,7 +17,7 @@ from pretrain.config import yaml_text
 from pretrain.config.experiment import Experiment
 from pretrain.config.layers import FIELDS, apply_file, apply_flag, apply_text, find_key, set_key
 from pretrain.config.section import suggest_key
-from pretrain.config.values import takes
+from pretrain.config.values import Unchosen, takes
 from pretrain.errors import UserError, brief
 
 DEEPSPEED_FLAG = "deepspeed_config"
@@ -32,7 +32,10 @@ def load_experiment(*configs: str | Path, flags: Sequence[str] = ()) -> Experime
 
 
 def dump_experiment(experiment: Experiment) -> str:
-    return yaml_text.dump(dataclasses.asdict(checked_copy(experiment)))
+    tree = dataclasses.asdict(checked_copy(experiment))
+    if isinstance(experiment.objective.name, Unchosen):  # else it would be read back as a choice
+        tree["objective"]["name"] = None
+    return yaml_text.dump(tree)
 
 
 def experiment_from_text(text: str) -> Experiment:

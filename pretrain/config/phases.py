@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from pretrain.config.experiment import Experiment, ScheduleConfig
+from pretrain.config.experiment import Experiment, ScheduleConfig, TeacherConfig
 from pretrain.config.objective_settings import ObjectiveConfig, unused_keys
 from pretrain.errors import UserError
 
@@ -96,4 +96,6 @@ def _overridden(experiment: Experiment, own: dict[str, Any]) -> Experiment:
     for key, value in [*unset.items(), *copy.deepcopy(own).items()]:
         section, _, name = key.rpartition(".")
         setattr(getattr(result, section) if section else result, name, value)
+    if result.objective.name != "distill":
+        result.teacher = TeacherConfig()
     return result

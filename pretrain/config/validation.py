@@ -8,7 +8,7 @@ from typing import Any
 from pretrain.config.config_file import recorded_settings
 from pretrain.config.experiment import BatchConfig, CompressConfig, Experiment, as_list
 from pretrain.config.limits import check_limits
-from pretrain.config.objective_settings import BUILTIN, refuse_keys, unused_keys
+from pretrain.config.objective_settings import BUILTIN, idle_keys, refuse_keys, unused_keys
 from pretrain.config.phases import ALTERNATIVES, LENGTH, phases_of
 from pretrain.config.ranges import check_ranges
 from pretrain.errors import UserError
@@ -38,6 +38,12 @@ def _validate_phases(experiment: Experiment) -> None:
         )
     if experiment.compress.width:
         raise UserError("compress.width cannot be combined with phases.", "Compress the model in a run of its own.")
+    objectives = [phase.experiment.objective for phase in phases_of(experiment)]
+    if experiment.teacher.name and all(objective.name != "distill" for objective in objectives):
+        raise UserError("teacher.name is set, but no phase learns from it.", "Give one `objective: {name: distill}`.")
+    for key in ("pooling", "query_prefix", "document_prefix"):  # an unset one is inherited from the last checkpoint
+        if len({getattr(objective, key) for objective in objectives if objective.name == "contrastive"}) > 1:
+            raise UserError(f"objective.{key} differs between the contrastive phases.", "Give all of them the same.")
 
 
 def _validate_settings(experiment: Experiment) -> None:
@@ -59,11 +65,13 @@ def _validate_settings(experiment: Experiment) -> None:
     if experiment.objective.mask_share + experiment.objective.random_share > 1 + 1e-9:
         raise UserError("objective.mask_share and objective.random_share add up to more than 1.", "Lower one.")
     _validate_compression(experiment)
+    _validate_contrastive(experiment)
+    _validate_distillation(experiment)
     _refuse_idle_keys(experiment)
     _refuse_ambiguous_durations(experiment)
     if experiment.checkpoint.keep_best and not experiment.eval_every:
         raise UserError("checkpoint.keep_best needs evaluations, but eval_every is 0.", "Set eval_every.")
-    for key in ("data.probe", "data.minimal_pairs"):
+    for key in ("data.probe", "data.minimal_pairs", "data.similarity", "data.retrieval"):
         if attrgetter(key)(experiment) and not experiment.eval_every:
             raise UserError(f"{key} runs with each evaluation, but eval_every is 0.", "Set eval_every.")
     if experiment.start.restore != "weights" and not experiment.start.checkpoint:
@@ -88,6 +96,8 @@ def refuse_idle(experiment: Experiment, key: str, cause: str, instead: str, usua
 def _refuse_idle_keys(experiment: Experiment) -> None:
     objective = experiment.objective
     usual_masking = "span" if objective.name in ("t5", "bart") else "token"
+    for key, cause in idle_keys(objective).items():
+        refuse_idle(experiment, f"objective.{key}", f"with {cause}", "change that")
     if not experiment.batch.ramp:
         refuse_idle(experiment, "batch.ramp_from", "without a ramp", "set batch.ramp")
     if not experiment.data.minimal_pairs:
@@ -108,11 +118,39 @@ def _refuse_ambiguous_durations(experiment: Experiment) -> None:
             raise UserError(f"{key} is 1.0, which may be the whole run or one step.", "Write 100% or 1.")
 
 
+def _validate_contrastive(experiment: Experiment) -> None:
+    objective, batch, data = experiment.objective, experiment.batch, experiment.data
+    if objective.name == "contrastive" and batch.sequences == 1:
+        raise UserError("batch.sequences is 1, but a query's negatives are the other pairs of its batch.", "Raise it.")
+    if objective.one_source_per_batch and not (data.weights or data.temperature):
+        remedy = "Set data.weights, or data.temperature: 1 to draw each entry of data.train by its size."
+        raise UserError("objective.one_source_per_batch is set, but data.train is one source.", remedy)
+    if objective.one_source_per_batch and (not batch.sequences or batch.ramp):
+        remedy = "Set batch.sequences, and leave out batch.tokens and batch.ramp."
+        raise UserError("objective.one_source_per_batch needs batches of a fixed number of pairs.", remedy)
+
+
+def _validate_distillation(experiment: Experiment) -> None:
+    objective, teacher, layers = experiment.objective, experiment.teacher, experiment.model.layers
+    if objective.name == "distill" and not teacher.name:
+        raise UserError("objective.name is distill, but from which model?", "Set teacher.name.")
+    if teacher.name and objective.name != "distill":
+        raise UserError(f"teacher.name is set, but {objective.name} has no teacher.", "Set objective.name: distill.")
+    if objective.distillation != "relations":
+        refuse_idle(experiment, "teacher.layer", "unless relations are learnt", "set objective.distillation: relations")
+    elif experiment.model.compile:
+        raise UserError("Attention relations cannot be read from compiled layers.", "Turn off model.compile.")
+    if layers is not None and (not layers or min(layers) < 0 or layers != sorted(set(layers))):
+        raise UserError(f"model.layers is {layers}.", "List different layers in ascending order, counted from 0.")
+
+
 def _validate_compression(experiment: Experiment) -> None:
     compress = experiment.compress
     changed = [key for key, default in vars(CompressConfig()).items() if getattr(compress, key) != default]
     if changed and compress.width is None:
         raise UserError(f"compress.{changed[0]} is set, but compress.width is not.", "Set it to the final hidden size.")
+    if compress.width and (name := experiment.objective.name) in ("contrastive", "distill"):
+        raise UserError(f"compress.width cannot be combined with {name}.", "Compress the model in a run of its own.")
     if compress.lr and experiment.optimizer.lr == 0:
         raise UserError(
             "compress.lr is set, but it follows the schedule of optimizer.lr, which is 0.",

@@ -28,6 +28,10 @@ class Unquoted(str):
     """Text from a flag or a YAML file that may yet be a number, a boolean or null."""
 
 
+class Unchosen(str):
+    """A default that can be told from the user's choice of the same value."""
+
+
 class _Mismatch(Exception):
     pass
 
@@ -50,7 +54,7 @@ def decimal(digits: str) -> Decimal:
 def converted(value: Any, field: dataclasses.Field, key: str) -> Any:
     """The value in the field's type. Null gives the field's default."""
     choices = _choices(field.type)
-    if value is None or (isinstance(value, Unquoted) and value in ("null", "None")):
+    if value is None or isinstance(value, Unchosen) or (isinstance(value, Unquoted) and value in ("null", "None")):
         return field.default_factory() if callable(field.default_factory) else field.default
     if key.endswith("tokens") and choices == [int] and isinstance(value, str):  # as in the length of a run
         value = re.sub(r"(?i)(?<=\S)\s*tokens$", "", value)

@@ -13,12 +13,14 @@ from huggingface_hub import ModelCardData, metadata_load
 from safetensors import safe_open
 
 from pretrain.checkpoints.state import RunState
+from pretrain.conversion.carried_files import MODULES
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.models.subclasses import CUSTOM_CLASS
 from pretrain.objectives import OBJECTIVES
 
 CARD = "README.md"
 _OUR_TAG = "pretrain"
+_EMBEDDING = "sentence-similarity"
 _MOST_LABELS = 200
 # Any other metric's name may hold that of a user's validation set.
 _METRICS = "accuracy f1 micro_f1 macro_f1 exact_match precision recall matthews pearson spearman".split()
@@ -101,7 +103,7 @@ def logged_scores(metrics_file: Path, state: RunState) -> dict[str, float]:
 
 def _header(base_model: str | None, tags: list[str], task: str | None, metrics: list[str]) -> str:
     data = ModelCardData(
-        library_name="transformers",
+        library_name="sentence-transformers" if task == _EMBEDDING else "transformers",
         base_model=base_model,
         pipeline_tag=task,
         tags=[*tags, _OUR_TAG],
@@ -122,13 +124,21 @@ def _task(folder: Path, config: transformers.PreTrainedConfig, state: RunState |
         lacks_mask = file.is_file() and not json.loads(file.read_bytes()).get("mask_token")
         if lacks_mask or (state and state.recorded("objective.name") == "prefixlm"):  # whose head looks a token ahead
             tasks = []
-    return tasks[0] if tasks else "feature-extraction"
+    is_embedding = name.endswith("Model") and (folder / MODULES).is_file()
+    return tasks[0] if tasks else _EMBEDDING if is_embedding else "feature-extraction"
 
 
 def _example(folder: Path, class_name: str, task: str, problem_type: str | None) -> list[str]:
     load = f'model = {class_name}.from_pretrained(".")'
     if not (folder / "tokenizer_config.json").is_file():
         return [f"from transformers import {class_name}", "", load]
+    if task == _EMBEDDING:
+        return [
+            "from sentence_transformers import SentenceTransformer",
+            "",
+            'model = SentenceTransformer(".")',
+            'print(model.similarity(model.encode_query(["A query"]), model.encode_document(["A document."])))',
+        ]
     if task in _TASKS and task != "question-answering":  # transformers 5 has no pipeline for that
         call = _CALLS.get(task, '"An example."') + ", top_k=None" * (problem_type == "multi_label_classification")
         return ["from transformers import pipeline", "", f'pipe = pipeline("{task}", ".")', f"print(pipe({call}))"]

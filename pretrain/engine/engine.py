@@ -120,20 +120,25 @@ class Engine:
         factors = [factor * weight / max(count, 1) for weight, count in zip(self._weights, counts, strict=True)]
         weights = torch.tensor(factors).to(device, non_blocking=True)
         totals = torch.zeros(2, len(counts), dtype=torch.float64, device=device)
-        timer, replay = self._timer, None
+        timer, step_loss, seed = self._timer, StepLoss(self._objective, self._ranks), torch.initial_seed()
+        spans_step = bool(self._objective.step_terms)
+
+        def forward(number: int, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor]:
+            if spans_step:  # both passes of a micro-batch must draw the same dropout masks
+                torch.manual_seed(seed ^ number)
+            return self._forward(batch, count_correct and torch.is_grad_enabled(), step_loss.of(number, batch))
+
         timer.begin()
-        if self._objective.step_terms:
-            step_loss = StepLoss(self._objective, self._ranks)
-            with torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")):
-                for batch in micro_batches:
-                    self._forward(batch, False, step_loss.record)
-            totals[0] += step_loss.compute()
-            replay = step_loss.replay
+        with torch.no_grad():
+            for number, batch in enumerate(micro_batches[1:] if spans_step else (), start=2):
+                forward(number, batch)
         for number, batch in enumerate(micro_batches, start=1):
             is_last = number == len(micro_batches)
             engine.set_gradient_accumulation_boundary(is_last)
-            losses, correct = self._forward(batch, count_correct, replay)
+            losses, correct = forward(number, batch)
             totals += torch.stack([losses.detach(), correct])
+            if spans_step and number == 1:
+                totals += step_loss.compute()
             timer.end("forward")
             self._ranks.heartbeat.position += 1
             # Zero times a non-finite loss is NaN, so such a loss makes the gradients NaN and the step is skipped.
@@ -156,12 +161,12 @@ class Engine:
         totals = torch.zeros(3, len(self._terms), dtype=torch.float64, device=self._ranks.device)
         step_loss = StepLoss(self._objective, self._ranks)
         self._engine.eval()
-        for batch in micro_batches:
-            totals[:2] += torch.stack(self._forward(batch, True, step_loss.record))
+        for number, batch in enumerate(micro_batches):
+            totals[:2] += torch.stack(self._forward(batch, True, step_loss.of(number, batch)))
             counts = torch.tensor([len(batch.targets[term].labels) for term in self._terms])
             totals[2] += counts.to(totals.device, non_blocking=True)
         self._engine.train()
-        totals[0] += step_loss.compute()
+        totals[:2] += step_loss.compute()
         return Scores(self._terms, self._weights, *self._ranks.sum_on_device(totals).tolist())
 
     @without_cudnn_attention()
@@ -180,6 +185,7 @@ class Engine:
         a traceback holds them too.
         """
         self._update.close()
+        self._objective.head.release()
         self._engine.destroy()
         for parameter in self._engine.module.parameters():
             parameter.grad = None

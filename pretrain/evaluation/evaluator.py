@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ import torch
 from pretrain.build.batches import building_together, evaluation_batches
 from pretrain.build.splitting import BatchSplitter
 from pretrain.build.validation import MixedValidation
+from pretrain.distributed import ALONE
 from pretrain.engine.engine import Engine, Scores
 from pretrain.models.batch import Example, PackedBatch
 from pretrain.models.optimized.filler import with_filler_labels
@@ -18,6 +20,8 @@ from pretrain.models.packed import PackedModel
 from pretrain.objectives.cross_entropy import cross_entropies
 from pretrain.objectives.examples import Examples
 from pretrain.objectives.task import Task
+
+Row = TypeVar("Row")
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +86,18 @@ class Evaluator:
             own += zip(indices, self.engine.apply(function, batch), strict=bool(indices))  # a filler has no index
         everyone = dict(itertools.chain(*self.ranks.gather(own)))
         return [everyone[index] for index in range(len(examples))]
+
+    def for_own(self, examples: Sequence[Example], function: Callable[[PackedBatch], Sequence[Row]]) -> list[Row]:
+        """The same for examples that only this rank has. All ranks call it, since ZeRO-3 communicates in each pass."""
+        objective, splitter = self.objective, replace(self.splitter, ranks=ALONE, accumulation=None)
+        divided = splitter.divide(np.array([example.length for example in examples])) if examples else []
+        groups = [group.tolist() for group in divided if len(group)]
+        groups += [[]] * (max(self.ranks.gather(len(groups))) - len(groups))
+        outputs: dict[int, Row] = {}
+        for group in groups:
+            batch = PackedBatch.of([examples[index] for index in group] or [objective.filler()], objective.terms)
+            outputs.update(zip(group, self.engine.apply(function, batch), strict=bool(group)))
+        return [outputs[index] for index in range(len(examples))]
 
     def losses(self, examples: Examples) -> np.ndarray:
         """For each example, the cross-entropy of the first term's labels, summed in double precision."""

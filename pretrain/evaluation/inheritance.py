@@ -17,7 +17,7 @@ from pretrain.errors import UserError
 from pretrain.runs.files import CONFIG
 from pretrain.storage.text import read_text
 
-_INHERITED = ("data.", "objective.", "tokenizer.target")
+_INHERITED = ("data.", "objective.", "teacher.", "tokenizer.target")
 
 
 def inherit_from_run(
@@ -47,6 +47,8 @@ def inherit_from_run(
             f"If you trust it, add `--objective.name {trained}`.",
         )
     stored = for_objective(stored, trained if finds_objective else experiment.objective.name)
+    if not finds_objective and experiment.objective.name != trained:
+        stored = {key: value for key, value in stored.items() if not key.startswith("teacher.")}
     combined = layered({key: value for key, value in stored.items() if key.startswith(_INHERITED)})
     if combined.phases:  # the caller has named the run's experiment file
         combined = _in_phase(combined, phase)
@@ -54,7 +56,7 @@ def inherit_from_run(
     if reads_train and not combined.data.eval and combined.data.filters != experiment.data.filters:
         _refuse_code(combined.data.filters, config)
     experiment.data, experiment.objective = combined.data, combined.objective
-    experiment.tokenizer.target = combined.tokenizer.target
+    experiment.teacher, experiment.tokenizer.target = combined.teacher, combined.tokenizer.target
     return True
 
 

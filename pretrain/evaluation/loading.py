@@ -28,6 +28,9 @@ from pretrain.objectives.scoring import ModelWithLoss
 from pretrain.objectives.task import Task
 from pretrain.runs.single_texts import read_single_texts
 
+SHORT_LENGTH = 8
+"""As `data.max_length` where no text is cut to that, it fits every model."""
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -86,7 +89,10 @@ def _without_training_settings(experiment: Experiment) -> Experiment:
     tokenizer = experiment.tokenizer
     return replace(
         experiment,
-        data=replace(experiment.data, probe=None, minimal_pairs=[], pairs_per_set=None),
+        model=replace(experiment.model, layers=None),
+        data=replace(
+            experiment.data, probe=None, minimal_pairs=[], pairs_per_set=None, similarity=None, retrieval=None
+        ),
         start=StartConfig(),
         tokenizer=TokenizerConfig(target=tokenizer.target) if tokenizer.changes_vocabulary else tokenizer,
         deepspeed="zero0_fp32" if experiment.deepspeed is None else experiment.deepspeed,

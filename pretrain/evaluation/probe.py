@@ -1,19 +1,15 @@
 """A linear probe: how well a classifier does on the model's mean states, with the model left as it is."""
 
-import functools
 import math
 import warnings
-from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
-import torch
 
 from pretrain.build.batches import building_together
 from pretrain.data.stream.order import Permutation
 from pretrain.evaluation.evaluator import Evaluator
-from pretrain.models.batch import Example, PackedBatch
-from pretrain.models.packed import PackedModel
+from pretrain.models.batch import Example
+from pretrain.models.embedding import pooled_states
 from pretrain.objectives.examples import Examples, ListedExamples
 
 _MOST_RECORDS = 4096
@@ -30,7 +26,10 @@ def probe_accuracy(evaluator: Evaluator, examples: Examples) -> float:
         chosen = _different_texts(examples)
     labels = np.concatenate([example.targets["cls"].labels for example in chosen])
     unlabelled = ListedExamples([Example(example.input_ids, {}, example.second_segment) for example in chosen])
-    states = np.stack(evaluator.for_each(unlabelled, functools.partial(mean_states, evaluator.model)), dtype=float)
+    means = evaluator.for_each(
+        unlabelled, lambda batch: list(pooled_states(evaluator.model, batch, "mean").cpu().numpy())
+    )
+    states = np.stack(means, dtype=float)
     scored = int(_TEST_FRACTION * len(chosen))
     if not evaluator.ranks.is_main or not scored or not np.isfinite(states).all():
         return math.nan  # only the first rank reports
@@ -49,15 +48,3 @@ def _different_texts(examples: Examples) -> list[Example]:
         if len(chosen) == _MOST_RECORDS:
             break
     return list(chosen.values())
-
-
-def mean_states(model: PackedModel, batch: PackedBatch) -> list[np.ndarray]:
-    """For each sequence, the mean of the last layer over its tokens."""
-    outputs: list[Any] = []
-    with ExitStack() as hooks:
-        hooks.enter_context(model.stock.base_model.register_forward_hook(lambda *call: outputs.append(call[-1])))
-        if (projection := model.stock.get_output_embeddings()) is not None:  # nobody wants these logits
-            hooks.enter_context(projection.register_forward_pre_hook(lambda _, inputs: inputs[0][..., :0, :]))
-        model(batch, torch.arange(len(batch.input_ids), device=batch.input_ids.device))
-    states = outputs[0]["last_hidden_state"][0].float()  # by now that of the positions, in a padded batch too
-    return list(torch.stack([part.mean(0) for part in states.split(batch.boundaries.lengths)]).cpu().numpy())

@@ -15,7 +15,7 @@ from pretrain.build.length import length_limit, trained_length
 from pretrain.build.minimal_pairs import MinimalPair
 from pretrain.build.pair_tokens import PairTokens, check_scores_sentences, is_masked_lm, tokenize_pairs
 from pretrain.build.starting_point import StartingPoint
-from pretrain.config.experiment import DataConfig, Experiment, ObjectiveConfig
+from pretrain.config.experiment import DataConfig, Experiment, ObjectiveConfig, TeacherConfig
 from pretrain.config.validation import check_batch_holds
 from pretrain.data.readers import format_of, read_passages
 from pretrain.data.readers.base import Reading
@@ -24,18 +24,16 @@ from pretrain.distributed import Ranks
 from pretrain.errors import UserError
 from pretrain.evaluation.evaluator import Evaluator
 from pretrain.evaluation.likelihood import PseudoLikelihood
-from pretrain.evaluation.loading import Loaded, finding_weights, load, start_evaluator
+from pretrain.evaluation.loading import SHORT_LENGTH, Loaded, finding_weights, load, start_evaluator
 from pretrain.evaluation.minimal_pairs import Scoring, pair_metrics
 from pretrain.evaluation.trained_model import run_state, trained_objective
 from pretrain.models.given import GivenModel
-from pretrain.objectives import OBJECTIVES, find_objective
+from pretrain.objectives import OBJECTIVES, objective_of
 from pretrain.objectives.examples import Examples
 
 PAIRS = "minimal_pairs"
 
 _NAME_THE_TEXT = "Name the text to score, as in `--data.eval validation.txt`."
-_SHORT_LENGTH = 8
-"""Pairs are scored whole, so for them `data.max_length` only has to fit every model."""
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +57,7 @@ def evaluate(
             if finds_objective:
                 experiment.objective.name = trained_objective(start, given)
             if pairs:
-                check_scores_sentences(find_objective(experiment.objective.name), experiment.objective.name)
+                check_scores_sentences(objective_of(experiment.objective), experiment.objective.name)
         loaded = load(experiment, start, ranks, given, reads_train=not experiment.data.eval)
         tokens = _pair_tokens(pairs, loaded.inputs, start, ranks) if pairs else None
         inputs = learn_classes(loaded.inputs, ranks)
@@ -110,7 +108,8 @@ def _load_for_pairs(experiment: Experiment, start: StartingPoint, ranks: Ranks, 
         name = name if name in OBJECTIVES else trained_objective(start, given)
         check_scores_sentences(OBJECTIVES[name], name)
     experiment.objective = ObjectiveConfig(name="mlm" if is_masked_lm(OBJECTIVES[name]) else name)
-    experiment.data = DataConfig(cache=experiment.data.cache, max_length=_SHORT_LENGTH)
+    experiment.teacher = TeacherConfig()
+    experiment.data = DataConfig(cache=experiment.data.cache, max_length=SHORT_LENGTH)
     return load(experiment, start, ranks, given)
 
 

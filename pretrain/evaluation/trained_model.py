@@ -14,6 +14,8 @@ from pretrain.checkpoints.locating import find_model, run_of
 from pretrain.checkpoints.run_marker import RunMarker
 from pretrain.checkpoints.state import RunState
 from pretrain.config.experiment import Experiment
+from pretrain.conversion.formats.huggingface import local_folder
+from pretrain.conversion.sentence_files import is_embedding_model
 from pretrain.errors import UserError
 from pretrain.models.building import ModelSource
 from pretrain.models.given import GivenModel
@@ -49,10 +51,13 @@ def run_state(start: StartingPoint) -> RunState | None:
 
 def trained_objective(start: StartingPoint, given: GivenModel | None = None) -> str:
     if start.state and (trained := start.state.recorded("objective.name")) in OBJECTIVES:
-        return trained
-    fields = given.fields if given else ModelSource.find(start.model_name).fields
+        return "mlm" if trained == "distill" else trained  # outside its run, a student has no teacher
+    source = None if given else ModelSource.find(start.model_name)
+    fields = source.fields if source else given.fields if given else {}
     head = next(iter(fields.get("architectures") or ()), "")
     found = next((name for ending, name in _OBJECTIVES_BY_HEAD.items() if head.endswith(ending)), "mlm")
+    if found == "mlm" and head.endswith("Model") and source and source.is_trained:
+        return "contrastive" if is_embedding_model(local_folder(source.name)) else found
     if found == "cls" and fields.get("problem_type") == PROBLEM_TYPE:
         return "multilabel"
     return "regression" if found == "cls" and len(fields.get("id2label") or ()) == 1 else found
@@ -66,7 +71,7 @@ def load_trained_model(experiment: Experiment, start: StartingPoint, inputs: Inp
         other = create_model(experiment.model, start, inputs, seed=1).state_dict()
     finally:
         logging.disable(logging.NOTSET)
-    own = model.state_dict()
+    own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith("pooler.")}  # it is not used
     if random := [key for key in own if not torch.allclose(own[key], other[key], 0, 0, equal_nan=True)]:
         raise UserError(
             f"{experiment.model.name} has no head for {experiment.objective.name}: {random[0]} would be random.",

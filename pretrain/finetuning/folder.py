@@ -31,7 +31,7 @@ FORMAT = 3
 
 _COMPARED = "model tokenizer data objective batch optimizer schedule compress steps epochs tokens".split()
 _FREE = "data.cache batch.micro_tokens model.attention model.activation_checkpointing model.optimized model.compile"
-_FREE += " data.minimal_pairs data.pairs_per_set"
+_FREE += " data.minimal_pairs data.pairs_per_set data.similarity data.retrieval"
 _COMPARED_IN_JSON = ["optimizer", "scheduler", "gradient_clipping", "train_batch_size"]
 _BATCH_IN_JSON = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
 _PATHS = ("model.name", "tokenizer.name", "tokenizer.target", "tokenizer.add_words", "data.probe")

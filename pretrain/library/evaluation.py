@@ -10,6 +10,7 @@ from pretrain.config.experiment import Experiment
 from pretrain.config.layers import set_key
 from pretrain.errors import UserError
 from pretrain.evaluation import standalone
+from pretrain.evaluation.embedding_request import EmbeddingRequest, evaluate_embeddings
 from pretrain.evaluation.inheritance import inherit_from_run
 from pretrain.evaluation.minimal_pairs import Scoring
 from pretrain.evaluation.pair_request import PairRequest
@@ -30,26 +31,35 @@ def evaluate(
     skip_pairs: int = 0,
     pair_columns: tuple[str | int, str | int] | None = None,
     pair_scoring: Scoring = "pll",
+    similarity: str | PathLike | None = None,
+    retrieval: str | PathLike | None = None,
+    truncate_dim: int | None = None,
 ) -> dict[str, Any]:
     """The metrics of a run, a checkpoint, a folder, a hub id or a model object, as `pretrain evaluate --json` has them.
 
     A run is scored with its own data and objective, except where `experiment` differs from the defaults. With
-    `minimal_pairs`, only those are scored, unless `eval_data` or `data.eval` names text too.
+    `minimal_pairs`, `similarity` or `retrieval`, only those are scored, unless `eval_data` or `data.eval` names text.
     """
     check_whole_number("sample_bytes", sample_bytes, least=0)
     check_whole_number("skip_pairs", skip_pairs, least=0)
-    if pairs_per_set is not None:
-        check_whole_number("pairs_per_set", pairs_per_set, least=1)
+    for name, count in (("pairs_per_set", pairs_per_set), ("truncate_dim", truncate_dim)):
+        if count is not None:
+            check_whole_number(name, count, least=1)
+    for name, path in (("similarity", similarity), ("retrieval", retrieval)):
+        if not isinstance(path, str | PathLike | None):
+            raise UserError(f"{name} is a {type(path).__name__}.", "Save the data, and give its path.")
+    embeddings = EmbeddingRequest(str(similarity or "") or None, str(retrieval or "") or None, truncate_dim)
     request = PairRequest(_paths(minimal_pairs), pairs_per_set, skip_pairs, pair_columns, pair_scoring)
     experiment, given = for_model(model, experiment, None, None, tokenizer)
-    pairs = request.read(experiment.data)
-    if eval_data is None and request.is_alone(experiment.data):
-        return standalone.as_report({}, standalone.evaluate_pairs(experiment, pairs, given, pair_scoring))
+    pairs, embedded = request.read(experiment.data), embeddings.read(experiment.data)
+    of_embeddings = evaluate_embeddings(experiment, embedded, given, truncate_dim) if embedded else {}
+    if eval_data is None and (request.is_alone(experiment.data) or embeddings.is_alone(experiment.data)):
+        of_pairs = standalone.evaluate_pairs(experiment, pairs, given, pair_scoring) if pairs else {}
+        return standalone.as_report({}, of_pairs) | of_embeddings
     finds_objective = name_objective(experiment, objective)
     finds_objective = with_runs_settings(experiment, finds_objective, eval_data)
-    return standalone.as_report(
-        *standalone.evaluate(experiment, sample_bytes, finds_objective, given, pairs, pair_scoring)
-    )
+    sets, of_pairs = standalone.evaluate(experiment, sample_bytes, finds_objective, given, pairs, pair_scoring)
+    return standalone.as_report(sets, of_pairs) | of_embeddings
 
 
 def with_runs_settings(

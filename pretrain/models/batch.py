@@ -27,6 +27,8 @@ class Example:
     """The position at which segment 1 starts."""
     decoder_ids: np.ndarray | None = None
     """If given, the targets' positions index these ids."""
+    sequence_lengths: tuple[int, ...] | None = None
+    """If given, the ids are several sequences that do not attend to each other, such as a query and its documents."""
 
     @property
     def length(self) -> int:
@@ -70,9 +72,9 @@ class PackedBatch:
     @classmethod
     def of(cls, examples: Sequence[Example], terms: Sequence[str]) -> "PackedBatch":
         """Each of the `terms` gets targets, if only empty ones."""
-        lengths = [len(example.input_ids) for example in examples]
-        offsets = np.cumsum([0, *lengths])
-        first = [n if e.second_segment is None else e.second_segment for e, n in zip(examples, lengths, strict=True)]
+        offsets = np.cumsum([0, *(len(example.input_ids) for example in examples)])
+        sequences = [(n, e.second_segment) for e in examples for n in e.sequence_lengths or [len(e.input_ids)]]
+        lengths, first = [n for n, _ in sequences], [n if second is None else second for n, second in sequences]
         decoded = [Example(e.decoder_ids, e.targets) for e in examples if e.decoder_ids is not None]
         decoder = cls.of(decoded, terms) if decoded else None
         targets = {}

@@ -17,6 +17,7 @@ from pretrain.errors import UserError, brief, suggest
 from pretrain.models.adapting import copy_into, share_input_embeddings, untie
 from pretrain.models.config_checks import is_read, refuse_ignored_fields, refuse_other_code
 from pretrain.models.presets import PRESETS, TRAINED_NAMESAKES
+from pretrain.models.subclasses import is_bare
 from pretrain.storage.text import read_json
 from pretrain.tokenization.tokenizer import Vocabulary
 
@@ -154,11 +155,18 @@ def build_model(model_class: type, config: transformers.PreTrainedConfig, seed: 
     except (ValueError, AssertionError, KeyError, RuntimeError, ZeroDivisionError) as error:
         raise UserError(f"Cannot build the model: {brief(error)}", FIX_CONFIG) from error
     share_input_embeddings(model)
+    if is_bare(model) and (pooler := getattr(model, "pooler", None)) is not None:
+        pooler.requires_grad_(False)  # no loss reads it, so it would only decay
     return model
 
 
 def load_model(
-    model_class: type, config: transformers.PreTrainedConfig, name: str, seed: int, stored: Mapping[str, Any]
+    model_class: type,
+    config: transformers.PreTrainedConfig,
+    name: str,
+    seed: int,
+    stored: Mapping[str, Any],
+    needs_head: bool = False,
 ) -> transformers.PreTrainedModel:
     """`stored` is the source's own config. The model may have more tokens and more positions than that."""
     torch.manual_seed(seed)  # for heads that the source lacks
@@ -181,8 +189,9 @@ def load_model(
             f"{name} has {key} of shape {list(found)}, but the config asks for {list(wanted)}.",
             "model.overrides cannot change the shape of loaded weights.",
         )
-    prefix = f"{model.base_model_prefix}."
+    prefix = "" if is_bare(model) else f"{model.base_model_prefix}."
     missing = sorted([*report["missing_keys"], *(key for key, *_ in mismatched)])
+    missing = [key for key in missing if not key.startswith("pooler.") or prefix]  # a bare encoder's is not used
     share_input_embeddings(model, only_if_equal=True)
     for key in [key for key in missing if key.endswith(".decoder.bias")]:  # transformers 4 stores it as the head's
         if (twin := key.removesuffix("decoder.bias") + "bias") in model.state_dict() and twin not in missing:
@@ -193,6 +202,8 @@ def load_model(
             f"{name} lacks {len(lacking)} of the encoder's weights, such as {lacking[0]}.",
             "Check that its config and model.overrides describe its weights.",
         )
+    if missing and needs_head:
+        raise UserError(f"{name} has no trained head: it lacks {missing[0]}.", "Name a model that has one.")
     if missing:
         log.warning("%s lacks these weights, which start at random: %s", name, ", ".join(missing))
     _refuse_unused(model, report["unexpected_keys"], name, stored)

@@ -16,7 +16,7 @@ def default_learning_rate(experiment: Experiment) -> float:
     name, start = experiment.model.name, experiment.start
     is_trained = bool(name) and name not in PRESETS and not str(name).endswith((".json", UNTRAINED))
     is_trained |= bool(start.checkpoint) and start.restore != "everything"  # a branch goes on as its run did
-    must_relearn = bool(experiment.compress.width)
+    must_relearn = bool(experiment.compress.width or experiment.model.layers)
     if is_trained and not must_relearn and experiment.optimizer.name not in _SMALLER_STEPS:
         return FOR_TRAINED_WEIGHTS
     return _FOR_RANDOM_WEIGHTS

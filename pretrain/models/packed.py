@@ -99,7 +99,7 @@ class PackedModel(torch.nn.Module):
                 output["last_hidden_state"] = states_at(positions)[None]
             elif self.is_packed and getattr(self.stock.config, "classifier_pooling", None) == "mean":
                 without_filler = hidden[-1][0, : len(batch.input_ids)]
-                output["last_hidden_state"] = _means(without_filler, batch.boundaries.offsets)[:, None]
+                output["last_hidden_state"] = sequence_means(without_filler, batch.boundaries.offsets)[:, None]
             elif self.is_packed:
                 output["last_hidden_state"] = states_at(starts)[:, None]
 
@@ -116,6 +116,21 @@ class PackedModel(torch.nn.Module):
         output.first_states = lambda: states_at(starts)
         return output
 
+    def last_states(self, batch: PackedBatch, positions: torch.Tensor) -> torch.Tensor:
+        """The encoder's output, with a row for each position. The model may have any head for tokens, or none."""
+        outputs: list[Any] = []
+        with ExitStack() as hooks:
+            hooks.enter_context(self.stock.base_model.register_forward_hook(lambda *call: outputs.append(call[-1])))
+            if (projection := self.stock.get_output_embeddings()) is not None:  # nobody wants these logits
+                hooks.enter_context(projection.register_forward_pre_hook(lambda _, inputs: inputs[0][..., :0, :]))
+            self(batch, positions)
+        return outputs[0]["last_hidden_state"][0]  # by now that of the positions, in a padded batch too
+
+    def by_token(self, batch: PackedBatch, values: torch.Tensor) -> torch.Tensor:
+        """What a module inside the model gave for the batch, without the rows of padding and filler."""
+        rows = values.flatten(0, 1)
+        return rows[: len(batch.input_ids)] if self.is_packed else rows.index_select(0, _padded_places(batch))
+
     def _inputs(self, batch: PackedBatch) -> dict[str, torch.Tensor]:
         return {"input_ids": batch.input_ids} | ({"token_type_ids": batch.segment_ids} if self._has_segments else {})
 
@@ -128,8 +143,7 @@ class PackedModel(torch.nn.Module):
     def _padded(self, batch: PackedBatch, prefix: str = "") -> tuple[dict[str, Any], torch.Tensor]:
         """The inputs as padded rows, and the index in them of each token that may have a label."""
         rows, width = len(batch.boundaries.lengths), batch.boundaries.longest
-        indices = ((batch.position_ids == 0).cumsum(0) - 1) * width + batch.position_ids
-        padded = {}
+        indices, padded = _padded_places(batch), {}
         for name, tensor in (self._inputs(batch) | {"attention_mask": torch.ones_like(batch.input_ids)}).items():
             blank = tensor.new_full((rows * width,), self._pad_id if name == "input_ids" else 0)
             padded[prefix + name] = blank.index_copy(0, indices, tensor).view(rows, width)
@@ -198,6 +212,10 @@ class PackedModel(torch.nn.Module):
         return fault
 
 
-def _means(states: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+def _padded_places(batch: PackedBatch) -> torch.Tensor:
+    return ((batch.position_ids == 0).cumsum(0) - 1) * batch.boundaries.longest + batch.position_ids
+
+
+def sequence_means(states: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     # `unsafe` leaves out a check of the offsets that would wait for the device.
     return torch.segment_reduce(states.float(), "mean", offsets=offsets, unsafe=True).to(states.dtype)

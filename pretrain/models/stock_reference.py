@@ -15,6 +15,7 @@ from pretrain.models.subclasses import stock_class
 from pretrain.tokenization.tokenizer import Vocabulary
 
 _LOGITS_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 1e-3
+_PER_TOKEN = ("logits", "prediction", "start", "end", "last_hidden_state")
 
 
 class StockReference:
@@ -31,8 +32,8 @@ class StockReference:
         except (RuntimeError, ValueError, IndexError) as error:
             raise UserError(f"The model does not run: {brief(error)}", FIX_CONFIG) from error
         self._logits = {}
-        for name in (name for name in outputs[0] if name.endswith("logits")):
-            is_per_token = name.startswith(("logits", "prediction", "start", "end")) and not self._is_per_sequence
+        for name in [name for name in outputs[0] if name.endswith("logits")] or ["last_hidden_state"]:
+            is_per_token = name.startswith(_PER_TOKEN) and not self._is_per_sequence
             self._logits[name] = torch.cat([(o[name][0, -1] if is_per_token else o[name]).flatten() for o in outputs])
         if any(logits.isnan().any() for logits in self._logits.values()):
             problem = "The model's outputs are NaN, so its weights are damaged or its training has diverged."
@@ -54,7 +55,9 @@ class StockReference:
         return None
 
     def _backward(self, logits: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        loss = torch.cat(logits).square().sum()
+        values = torch.cat(logits)
+        # With equal weights, the squares of a layer norm's output would have a constant sum, and no gradient.
+        loss = (values * torch.linspace(0, 2, len(values))).square().sum()
         if not (loss.requires_grad and self._parameter.requires_grad):
             return ()
         return torch.autograd.grad(loss, self._parameter, materialize_grads=True)

@@ -1,6 +1,7 @@
 """What to know of a model whose class may be a user's subclass of a stock one."""
 
 import inspect
+from typing import Any
 
 import torch
 
@@ -11,6 +12,11 @@ CUSTOM_CLASS = "custom_model_class"
 def stock_class(model: torch.nn.Module) -> type:
     """The model's class, or the nearest one of transformers that it derives from."""
     return next(one for one in type(model).__mro__ if one.__module__.startswith("transformers."))
+
+
+def is_bare(model: Any) -> bool:
+    """Whether it is an encoder without a head, as `AutoModel` gives. Its weights' names have no prefix."""
+    return model.base_model is model and not model.config.is_encoder_decoder
 
 
 def accepted_inputs(model: torch.nn.Module) -> set[str]:

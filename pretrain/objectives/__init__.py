@@ -30,9 +30,13 @@ def find_objective(name: str) -> type[Objective]:
     return found
 
 
+def objective_of(config: ObjectiveConfig) -> type[Objective]:
+    return find_objective(config.name).variant(config)
+
+
 def checked_objective(config: ObjectiveConfig) -> type[Objective]:
     """The class that `config` names. A custom one may use the keys of mlm, and those of its built-in base classes."""
     found = find_objective(config.name)
     bases = ["mlm", *(name for name, builtin in OBJECTIVES.items() if issubclass(found, builtin))]
     refuse_keys(config, unused_keys(config.name) or set.intersection(*map(unused_keys, bases)))
-    return found
+    return found.variant(config)

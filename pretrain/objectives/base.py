@@ -1,6 +1,6 @@
 """The class that puts an objective's parts together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -10,7 +10,7 @@ import transformers
 from pretrain.config.objective_settings import ObjectiveConfig
 from pretrain.data.store.corpus import Corpus
 from pretrain.errors import UserError
-from pretrain.models.batch import Example, Targets
+from pretrain.models.batch import Example, PackedBatch, Targets
 from pretrain.objectives.cross_entropy import summed_cross_entropy
 from pretrain.objectives.head import Head
 from pretrain.objectives.masking import Masked, Masker, masking_at
@@ -62,6 +62,15 @@ class Objective:
         self._no_targets: Mapping[str, Targets[np.ndarray]] = {}
         self.needs.check_vocabulary(vocabulary, config)
 
+    @classmethod
+    def variant(cls, config: ObjectiveConfig) -> type["Objective"]:
+        """The class for these settings, if some of them need other data or another head."""
+        return cls
+
+    def describe(self) -> dict[str, str]:
+        """Further lines for the summary at the start of a run."""
+        return {}
+
     def use_tokenizer(self, tokenizer: transformers.PreTrainedTokenizerBase) -> None:
         """Called once the run's tokenizer is final, for an objective that needs more of it than its vocabulary."""
 
@@ -108,6 +117,21 @@ class Objective:
 
     def summed_loss(self, term: str, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return summed_cross_entropy(logits, labels, self.fuses_loss)
+
+    def step_labels(self, term: str, batch: PackedBatch) -> torch.Tensor:
+        """For one of the `step_terms`: a label for each row of its outputs."""
+        return batch.targets[term].labels
+
+    def step_losses(
+        self, term: str, outputs: torch.Tensor, labels: torch.Tensor, own: slice
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """This rank's parts of such a term's loss, each with its number of correct predictions.
+
+        It gets the rows of all ranks, of which `own` are this rank's. The labels are on the host.
+        """
+        if own.start == 0 < own.stop:
+            loss = self.summed_loss(term, outputs, labels.to(outputs.device, non_blocking=True))
+            yield loss, torch.full_like(loss, torch.nan)
 
     @property
     def weights(self) -> Sequence[float]:

@@ -62,6 +62,13 @@ class Head:
     def bind(self, model: PackedModel) -> None:
         """Called once the model has its initial weights."""
 
+    def release(self) -> None:
+        """Free what `bind` has made beside the model."""
+
+    def frozen_model(self) -> transformers.PreTrainedModel | None:
+        """A model that also runs on every micro-batch, but does not train. It has no storage."""
+        return None
+
     def export_extras(self, folder: Path, weights: dict[str, torch.Tensor], tokenizer: object) -> None:
         """Write the extra modules beside the model. May change `weights`, from which the model is written next."""
 
@@ -71,6 +78,14 @@ class Head:
         logits = model(batch, torch.cat(positions)).logits.squeeze(0)
         parts = logits.split(list(map(len, positions))) if positions[1:] else [logits]
         return dict(zip(self.terms, parts, strict=True))
+
+
+class BareHead(Head):
+    """For a loss on an encoder's own states. The model is that of `AutoModel`."""
+
+    models = transformers.MODEL_MAPPING
+    description = "an encoder"
+    label_fraction = 1.0
 
 
 def per_sequence(logits: torch.Tensor, batch: PackedBatch, term: str) -> torch.Tensor:

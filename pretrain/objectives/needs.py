@@ -19,7 +19,7 @@ class DataNeeds:
     layout: Layout = "wrapped"
     column: Literal["label", "target"] | None = None
     """The column that each record must have beside its text."""
-    label_kind: Literal["class", "classes", "number", "tags", "answers"] | None = None
+    label_kind: Literal["class", "classes", "number", "tags", "answers", "pairs"] | None = None
     mask_token: bool = False
     sentinels: bool = False
     accepts_words_column: bool = True

@@ -33,7 +33,9 @@ class ModelWithLoss(torch.nn.Module):
             predicted, spans_step = predictions[term], term in objective.step_terms
             logits, labels = predicted if isinstance(predicted, tuple) else (predicted, batch.targets[term].labels)
             losses.append((step_loss if step_loss and spans_step else objective.summed_loss)(term, logits, labels))
-            if spans_step or labels.is_floating_point() or labels.dim() > 1:
+            if spans_step:
+                correct.append(losses[-1].new_zeros(()))  # they are counted with the loss, over the whole step
+            elif labels.is_floating_point() or labels.dim() > 1:
                 correct.append(losses[-1].new_full((), torch.nan))
             else:
                 correct.append(count_hits(logits.detach(), labels) if count_correct else labels.new_zeros(()))

@@ -130,6 +130,10 @@ def _costs(
     layouts = Layouts(experiment, machine, model, build, data.inputs.objective, data.mean_length, step_tokens, steps)
     layout, advice = layouts.of(settings, batch.micro_tokens), layouts.recommended()
     per_token = flops_per_token(model, data.mean_length, label_fraction)
+    if frozen := data.inputs.objective.head.frozen_model():  # it has no backward pass
+        per_token += flops_per_token(frozen, data.mean_length, label_fraction) / 3
+    if data.inputs.objective.step_terms:  # all micro-batches but one have a further forward pass
+        per_token *= 1 + (1 - 1 / layout.accumulation) / 3
     ranks = machine.ranks.size
     flops_per_second = ranks * peak * mfu / (4 / 3 if settings.activation_checkpointing else 1)
     if timer and layout.fits:

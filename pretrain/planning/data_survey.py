@@ -28,7 +28,7 @@ from pretrain.data.store.bundles import is_store
 from pretrain.data.stream.mixing import Mixture, Order
 from pretrain.data.stream.order import Stream
 from pretrain.errors import PretrainError, UserError
-from pretrain.objectives import find_objective
+from pretrain.objectives import objective_of
 from pretrain.planning import samples
 from pretrain.planning.preparing import Work
 from pretrain.planning.stopwatches import SampleCleaner, TimedExecutor
@@ -130,7 +130,7 @@ def _of_files(
     if all(isinstance(file, LocalFile) or file.file.version for file in everything):
         with suppress(_NotCached, UserError):  # such as a disk without room. A wrong setting comes up again.
             return _counted(experiment, origin, _ReadOnlyCache(data.cache))
-    needs = find_objective(experiment.objective.name).needs
+    needs = objective_of(experiment.objective).needs
     options = replace(ReadOptions.of(data, needs.column, needs.label_kind), fields=cleaning.fields)
     conventions = functools.cache(lambda: _conventions(experiment, origin, scratch))
     train: list[str] = []
@@ -195,7 +195,7 @@ def _sampled(
     if math.inf not in scales:
         streams = read.order.streams if isinstance(read.order, Mixture) else [read.order]
         lengths = [round(one.position_after(1) * scale) for one, scale in zip(streams, scales, strict=True)]
-        order = mixed([Stream(max(1, length), 0) for length in lengths], sample.data)
+        order = mixed([Stream(max(1, length), 0) for length in lengths], sample)
         work = _scaled_work(read, counted.work.core_seconds, parts, scales, cache)
         work.are_streamed = bool(max_tokens)
     basis = "is scaled up from" if order else "is unknown, since its server does not give it. Lengths are those of"
@@ -256,7 +256,7 @@ def _assumed(
         with suppress(PretrainError):
             work = Work(0.0, sum(store_bytes(file) for file in files if isinstance(file, UrlFile)))
     elif data.max_tokens:
-        order = mixed([Stream(-(-data.max_tokens // length), 0)] * num_sources, data)
+        order = mixed([Stream(-(-data.max_tokens // length), 0)] * num_sources, experiment)
         id_bytes = np.min_scalar_type(max(inputs.config.vocab_size - 1, 1 << 8)).itemsize
         work = Work(0.0, num_sources * data.max_tokens * id_bytes, is_timed=False)
         notes.append("Each source is taken to reach data.max_tokens.")

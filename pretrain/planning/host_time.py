@@ -68,6 +68,8 @@ def write_made_up_text(inputs: Inputs, path: Path, mean_length: float = math.inf
         if objective.needs.label_kind == "answers":
             answers = {"text": words[-1:], "answer_start": [0]}
             return {"question": words[0], "context": " ".join(words[:1:-1]), "answers": answers}
+        if objective.needs.label_kind == "pairs":
+            return {"query": " ".join(words[: 1 + length // 8]), "positive": " ".join(words)}
         if objective.needs.label_kind == "classes":
             return {"text": " ".join(words), "label": rng.sample("abc", 2)}
         text = "\n".join(" ".join(words[at : at + _SENTENCE_WORDS]) for at in range(0, length, _SENTENCE_WORDS))
@@ -82,6 +84,7 @@ def _made_up(experiment: Experiment, inputs: Inputs, scratch: Path) -> tuple[Inp
     write_made_up_text(inputs, path := scratch / "made-up.jsonl")
     config = DataConfig(train=str(path), holdout=0.0, cache=str(scratch / "cache"))
     files = find_data_files(config, type(inputs.objective), Cache(config.cache))
+    files = files.with_prefixes(inputs.files.options.prefixes)
     logger = logging.getLogger("pretrain")
     level = logger.level
     logger.setLevel(logging.ERROR)  # a warning about this text would mislead

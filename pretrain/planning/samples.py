@@ -16,6 +16,7 @@ from pretrain.data.files import DataFile, LocalFile, UrlFile
 from pretrain.data.readers import READERS, Format, format_of, read_passages, suffix_of
 from pretrain.data.readers.base import WORD_BREAK, Passage, Reading, ReadOptions
 from pretrain.data.readers.examples import Conventions, Record
+from pretrain.data.readers.pairs import as_record
 from pretrain.data.readers.squad import Question
 from pretrain.data.store.bundles import is_store
 from pretrain.data.store.streaming import PartialFile
@@ -220,6 +221,8 @@ def _write_records(passages: Iterable[Passage], options: ReadOptions, target: Pa
                 record[options.label_column or "label"] = passage.label.split(WORD_BREAK) if passage.label else []
             elif options.label_kind == "answers":
                 record = _question_record(passage, options)
+            elif options.label_kind == "pairs":
+                record = as_record(text, str(passage.target), options)
             print(json.dumps({name: value for name, value in record.items() if value is not None}), file=lines)
             text = ""
 

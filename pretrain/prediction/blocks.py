@@ -6,15 +6,12 @@ A rank takes whole blocks, so the micro-batches, and with them the rounding, do 
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pretrain.distributed import ALONE
 from pretrain.evaluation.evaluator import Evaluator
-from pretrain.models.batch import Example, PackedBatch
 from pretrain.prediction.output import as_line
 from pretrain.prediction.records import Record
 from pretrain.prediction.tasks.base import Predictor, Prepared
@@ -42,7 +39,8 @@ def predicted_blocks(records: Iterable[Record], predictor: Predictor, evaluator:
             prepared = predictor.prepare(readable) if readable else []
         if not any(ranks.gather(bool(own))):
             return
-        outputs = iter(_outputs([example for one in prepared for example in one.examples], predictor, evaluator))
+        examples = [example for one in prepared for example in one.examples]
+        outputs = iter(evaluator.for_own(examples, functools.partial(predictor.outputs, evaluator.model)))
         predicted = (
             _fields(predictor, record, one, list(itertools.islice(outputs, len(one.examples))))
             for record, one in zip(readable, prepared, strict=True)
@@ -62,20 +60,6 @@ def _blocks(records: Iterable[Record]) -> Iterator[list[Record]]:
             block, characters = [], 0
     if block:
         yield block
-
-
-def _outputs(examples: Sequence[Example], predictor: Predictor, evaluator: Evaluator) -> list[np.ndarray]:
-    """All ranks run equally many forward passes, since ZeRO-3 communicates in each."""
-    objective, splitter = predictor.objective, replace(evaluator.splitter, ranks=ALONE)
-    divided = splitter.divide(np.array([example.length for example in examples])) if examples else []
-    groups = [group.tolist() for group in divided if len(group)]
-    groups += [[]] * (max(evaluator.ranks.gather(len(groups))) - len(groups))
-    outputs: dict[int, np.ndarray] = {}
-    for group in groups:
-        batch = PackedBatch.of([examples[index] for index in group] or [objective.filler()], objective.terms)
-        found = evaluator.engine.apply(functools.partial(predictor.outputs, evaluator.model), batch)
-        outputs.update(zip(group, found, strict=bool(group)))
-    return [outputs[index] for index in range(len(examples))]
 
 
 def _fields(predictor: Predictor, record: Record, prepared: Prepared, outputs: list[np.ndarray]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pretrain.build.length import length_limit, trained_length
 from pretrain.build.starting_point import StartingPoint
-from pretrain.config.experiment import Experiment
+from pretrain.config.experiment import Experiment, ObjectiveConfig, TeacherConfig
 from pretrain.distributed import Ranks
 from pretrain.evaluation.loading import Loaded, finding_weights, load, start_evaluator
 from pretrain.evaluation.trained_model import run_state, trained_objective
@@ -53,6 +53,8 @@ def predict(
             file = one_file(request.data, Cache(experiment.data.cache))
             if finds_objective:
                 experiment.objective.name = trained_objective(start, given)
+            if experiment.objective.name == "distill":  # the student predicts on its own
+                experiment.objective, experiment.teacher = ObjectiveConfig(name="mlm"), TeacherConfig()
             predictor_class, append = predictor_for(experiment.objective.name), None
             if request.output is not None and ranks.is_main:
                 append = output.enter_context(writing_lines(checked_destination(request.output, request.data)))

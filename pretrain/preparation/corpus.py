@@ -27,7 +27,7 @@ from pretrain.data.store.source import Source
 from pretrain.data.tasks import Executor
 from pretrain.distributed import Ranks
 from pretrain.errors import UserError, redact
-from pretrain.objectives import find_objective
+from pretrain.objectives import objective_of
 from pretrain.preparation.description import describe, removed_from
 from pretrain.preparation.store_writing import Contents, check_destination, names_in, write_store, write_to_cache
 from pretrain.storage.atomic import writing
@@ -136,12 +136,12 @@ def _load(experiment: Experiment, store: str | None, ranks: Ranks, executor: Exe
 
 def _source_keys(experiment: Experiment) -> list[str]:
     """Equal for the sources of two phases if one store serves both."""
-    data, needs = experiment.data, find_objective(experiment.objective.name).needs
+    data, needs = experiment.data, objective_of(experiment.objective).needs
     reading = replace(data, train=[], weights=None, temperature=None, eval=[], probe=None, max_length=None)
     entries = as_list(data.train)
     sources = [[entry] for entry in entries] if entries and (data.weights or data.temperature) else [entries]
     return [
-        repr((source, sources[:number].count(source), reading, needs.sentences, needs.column))
+        repr((source, sources[:number].count(source), reading, needs.sentences, needs.column, needs.label_kind))
         for number, source in enumerate(sources)
     ]
 

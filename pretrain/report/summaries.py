@@ -9,7 +9,7 @@ import numpy as np
 
 from pretrain.config.experiment import DEFAULT_LENGTH
 from pretrain.metrics import formatting
-from pretrain.metrics.keys import PAIRS_ACCURACY, SOURCE_LOSS
+from pretrain.metrics.keys import EMBEDDING_METRICS, PAIRS_ACCURACY, SOURCE_LOSS
 from pretrain.report.runs import OF_SOURCE, Run, short_names
 from pretrain.runs.files import PHASES
 
@@ -87,7 +87,7 @@ def _is_mixed(run: Run) -> bool:
 
 def evaluation_keys(runs: Sequence[Run]) -> list[str]:
     """The losses first."""
-    beginnings = ("eval_", "probe_", PAIRS_ACCURACY)
+    beginnings = ("eval_", "probe_", PAIRS_ACCURACY, *EMBEDDING_METRICS)
     keys = dict.fromkeys(key for run in runs for key in run.series if key.startswith(beginnings))
     return sorted((key for key in keys if not key.endswith("_seconds")), key=lambda key: not key.endswith("_loss"))
 

@@ -19,9 +19,10 @@ from pretrain.runs.single_texts import NO_SECOND_TEXT, read_single_texts
 from pretrain.storage.atomic import write_json, write_text
 
 _SOURCES = ("model.name", "tokenizer.name", "tokenizer.target")
-_PATHS = (*_SOURCES, "output", "data.cache", "start.checkpoint")
-_DATA_PATTERNS = ("data.train", "data.eval", "data.probe", "data.minimal_pairs")
-_DATA_KEYS = ("train", "eval", "probe", "minimal_pairs", "filters")
+_PATHS = (*_SOURCES, "output", "data.cache", "start.checkpoint", "teacher.name")
+_FILE_KEYS = ("train", "eval", "probe", "minimal_pairs", "similarity", "retrieval")
+_DATA_PATTERNS = tuple(f"data.{name}" for name in _FILE_KEYS)
+_DATA_KEYS = (*_FILE_KEYS, "filters")
 
 log = logging.getLogger(__name__)
 

@@ -19,12 +19,12 @@ from pretrain.storage.cache import Cache, digest
 
 WITHOUT_EFFECT = """
     output data.cache time_limit hang_timeout log_every eval_every profile checkpoint tracking deepspeed device
-    batch.micro_tokens guard.max_skipped guard.max_rollbacks data.minimal_pairs data.pairs_per_set
-    model.attention model.activation_checkpointing model.optimized model.compile
+    batch.micro_tokens guard.max_skipped guard.max_rollbacks data.minimal_pairs data.pairs_per_set data.similarity
+    data.retrieval model.attention model.activation_checkpointing model.optimized model.compile
 """.split()
 """Keys and sections that change neither the model nor its validation loss."""
-# The data and the tokenizer are left to the run's identity, which compares their contents.
-_NOT_COMPARED = {*WITHOUT_EFFECT, "data", "tokenizer", "objective.eval_mask_rate"}
+# The data, the tokenizer and the teacher are left to the run's identity, which compares their contents.
+_NOT_COMPARED = {*WITHOUT_EFFECT, "data", "tokenizer", "teacher.name", "objective.eval_mask_rate"}
 _SOURCES = ("model.name", "start.checkpoint")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin")

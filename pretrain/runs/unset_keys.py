@@ -20,7 +20,8 @@ _MEANT_AS_NULL = """
     output model.name tokenizer start deepspeed data.cache batch.micro_tokens checkpoint.background
     time_limit tracking guard.spike compress.width data.probe data.weights data.temperature data.words_column
     data.format data.text_column data.target_column data.label_column data.quoting data.encoding
-    data.pairs_per_set objective.final_mask_rate objective.max_predictions objective.segmenter
+    data.pairs_per_set data.similarity data.retrieval teacher.name model.layers
+    objective.final_mask_rate objective.max_predictions objective.segmenter
 """.split()
 _IN_JSON = {
     "optimizer.name": ["optimizer.type"],

@@ -42,10 +42,10 @@ def installation() -> dict[str, str]:
     return {"the code of pretrain": code} | {f"the version of {name}": metadata.version(name) for name in libraries}
 
 
-def optional_library(module: str, user: str) -> ModuleType:
+def optional_library(module: str, user: str, extra: str = "all") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
         package = module.partition(".")[0]
-        remedy = f"Run `pip install {package}`, or install the extra `all`."
+        remedy = f"Run `pip install {package}`, or install the extra `{extra}`."
         raise UserError(f"{user} needs {package}.", remedy) from None

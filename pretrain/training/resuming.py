@@ -153,7 +153,7 @@ def restore_state(run: Run, engine: Engine, state: TrainerState) -> None:
 def load_checkpoint(checkpoint: Checkpoint, run: Run, engine: Engine, state: TrainerState) -> None:
     """One of this phase, or the last one of the phase before it."""
     stored, new = checkpoint.state, run.new_weights
-    tensors = HandedOn(checkpoint, new) if new and new.step == stored.progress.steps else checkpoint
+    tensors = HandedOn(new) if new and new.step == stored.progress.steps else checkpoint
     engine.state.load_weights(tensors)
     run.model.transform.restore(checkpoint, stored.progress.steps)
     _load_optimizer(tensors, stored, engine)

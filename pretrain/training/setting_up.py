@@ -94,6 +94,7 @@ def try_later_phases(run: Run) -> None:
                 one.settings, StartingPoint(run.start.model_name), inputs, ModelTransform(), run.ranks
             )
             choose_splitter(model.with_loss, data, one.settings, run.ranks)
+        inputs.objective.head.release()
         del model
         empty_device_cache(run.ranks.device)
 

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from pretrain.build.splitting import BatchSplitter
-from pretrain.config.objective_settings import unused_keys
+from pretrain.config.objective_settings import idle_keys, unused_keys
 from pretrain.distributed import Ranks
 from pretrain.errors import redact
 from pretrain.preparation.description import source_rows
@@ -32,20 +32,22 @@ def log_summary(run: Run, splitter: BatchSplitter) -> None:
     has_masks = any(shard.stats.predictions for shard in data.train.shards)
     masks = f"; {experiment.objective.masks} masks" if has_masks else ""
     keeps_masks = has_masks and experiment.objective.masks != "fresh"
-    is_masking = "masking" not in unused_keys(experiment.objective.name) and not keeps_masks
+    is_masking = "masking" not in {*unused_keys(experiment.objective.name), *idle_keys(experiment.objective)}
     name = redact(experiment.model.name or inputs.source.name)  # not that of a copy in the cache
     name = inputs.given.name if inputs.given else name
     phase = run.phase
     rows = {
         **({"Phase": f"{phase.name}, {phase.number + 1} of {phase.count}"} if phase.name else {}),
         "Model": f"{name}, {parameters / 1e6:,.1f}M parameters, {weights}; {path}",
+        **({"Teacher": redact(experiment.teacher.name)} if experiment.teacher.name else {}),
         "Tokenizer": f"{inputs.chosen_tokenizer.description}, {inputs.vocabulary.size:,} tokens",
         "Data": f"{data.train.num_tokens:,} tokens in {data.train.num_documents:,} {records}, "
         f"{data.validation.num_tokens:,} validation tokens",
         **source_rows(data),
         "Objective": f"{experiment.objective.name}, {data.order.position_after(1):,} sequences of up to "
         f"{inputs.objective.max_length} tokens per epoch{masks}",
-        **({"Masking": inputs.objective.masker.describe()} if is_masking else {}),
+        **({"Masking": inputs.objective.masker.describe()} if is_masking and not keeps_masks else {}),
+        **inputs.objective.describe(),
         **({"Classes": f"{len(inputs.objective.classes):,}"} if inputs.objective.classes else {}),
         "Batch": f"{size} per step, {micro}",
         "Steps": f"{'' if experiment.steps else 'about '}{run.timeline.expected_steps:,}; {optimizer.name} at "

@@ -19,6 +19,7 @@ import yaml
 
 import pretrain
 from pretrain.main import main
+from tests.support.embeddings import make_pairs, write_records, write_retrieval, write_sentence_transformer
 from tests.support.hub import hub_with
 from tests.support.workspace import PIECES, ROOT, SHAPE, WORDS, make_documents
 
@@ -63,8 +64,9 @@ def follow(tmp_path, monkeypatch, capsys):
 
     def run_command(words):
         has_json = words[0] not in ("train", "report")
+        has_experiment = words[0] not in ("report", "convert")
         first_phase = [f"--phases.causal.steps={STEPS}"] * ("cpu_30min" in words)
-        status = main([*words, *shrink * (words[0] != "report"), *first_phase, *["--json"] * has_json])
+        status = main([*words, *shrink * has_experiment, *first_phase, *["--json"] * has_json])
         output = capsys.readouterr()
         assert status == 0, (words, output.err)
         return json.loads(output.out) if has_json else None
@@ -224,6 +226,24 @@ def test_adapting_a_model_to_a_domain(follow):
     original, adapted = results[f"finetune {HUB_ID}"], results["finetune runs/domain"]
     assert len(original["seeds"]) == len(adapted["seeds"]) == 3
     assert variables["predictions"][0]["label"] in ("long", "short")
+
+
+def test_from_domain_text_to_a_search_model(follow):
+    start = Path("sentence-transformers/all-MiniLM-L6-v2")
+    write_sentence_transformer(start)
+    write_text("domain/text.txt", make_documents(120))
+    write_records(Path("pairs.jsonl"), make_pairs(96))
+    write_retrieval(Path("search"))
+    transcript = follow("search-model.md")
+    assert transcript.other_commands == [["pip", "install", ".[onnx]", "sentence-transformers"]]
+
+    scores = [transcript.results[f"evaluate {model}"]["retrieval"] for model in (start, "runs/spans", "runs/search")]
+    assert [one["queries"] for one in scores] == [35] * 3
+    assert [settings(run)["objective"]["pairs"] for run in ("runs/spans", "runs/search")] == ["spans", "records"]
+    variables = transcript.variables
+    torch.testing.assert_close(torch.from_numpy(variables["onnx_scores"]), variables["scores"])
+    before, after = (type(variables["model"])(str(folder)).encode(WORDS[0]) for folder in (start, "runs/search/model"))
+    assert 0.9 < before @ after < 1 - 1e-6
 
 
 def test_a_new_vocabulary_for_a_trained_model(follow):

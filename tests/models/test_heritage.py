@@ -19,7 +19,7 @@ from tests.support.workspace import PIECES, SHAPE, StopAfter
 pytestmark = pytest.mark.slow
 
 HUB_ID = "owner/encoder"
-LOADED = {"model__overrides": {}, "tokenizer__name": None, "steps": 2}
+LOADED = {"model__overrides": {}, "tokenizer__name": None, "steps": 2, "objective__name": "mlm"}
 KINDS = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
 MODULES = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in KINDS.items()]
 CARRIED = {

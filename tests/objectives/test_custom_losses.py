@@ -117,8 +117,10 @@ def test_with_dropout_the_cached_gradient_is_that_of_one_graph_over_all_micro_ba
     )
     objective, examples = setup.inputs.objective, step_examples(setup, 0)
     batches = [PackedBatch.of(part, objective.terms) for part in (examples[:2], examples[2:])]
-    torch.manual_seed(0)
-    predictions, loss, counts = [objective.head.predict(setup.model, batch) for batch in batches], 0, []
+    predictions, loss, counts = [], 0, []
+    for number, batch in enumerate(batches, start=1):
+        torch.manual_seed(number)  # as the engine seeds a micro-batch, in a step with the seed 0
+        predictions.append(objective.head.predict(setup.model, batch))
     for term in objective.terms:
         labels = torch.cat([batch.targets[term].labels for batch in batches])
         loss += objective.summed_loss(term, torch.cat([one[term] for one in predictions]), labels) / len(labels)

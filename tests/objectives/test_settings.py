@@ -35,7 +35,9 @@ def test_every_key_belongs_to_an_objective_and_every_objectives_keys_can_be_set(
 
 def test_another_objectives_key_is_refused_with_its_users_and_a_remedy_that_works():
     flags = ["--objective.name=t5", "--objective.mask_share=0.5"]
-    with pytest.raises(UserError, match=r"mask_share .* t5 .* mlm, bert, albert, electra, cls_mlm, bart\.") as refusal:
+    with pytest.raises(
+        UserError, match=r"mask_share .* t5 .* mlm, bert, albert, electra, distill, cls_mlm, bart\."
+    ) as refusal:
         validate(pretrain.load_experiment(flags=flags))
     validate(pretrain.load_experiment(flags=flags + re.search("`(.*)`", refusal.value.remedy)[1].split()))
 

@@ -25,6 +25,8 @@ AUTO = {
     **dict.fromkeys(["lm", "bilm"], transformers.AutoModelForCausalLM),
     **dict.fromkeys(["mt", "t5", "gsg", "bart"], transformers.AutoModelForSeq2SeqLM),
     **dict.fromkeys(["cls", "multilabel", "regression"], transformers.AutoModelForSequenceClassification),
+    "contrastive": transformers.AutoModel,
+    "distill": transformers.AutoModelForMaskedLM,
     "tagging": transformers.AutoModelForTokenClassification,
     "qa": transformers.AutoModelForQuestionAnswering,
 }
@@ -68,10 +70,8 @@ def test_a_stopped_run_resumes_and_its_export_has_the_reported_loss(workspace, o
     assert workspace.train(**settings).eval_loss == uninterrupted.eval_loss
     assert workspace.series() == workspace.series("uninterrupted")
     terms = OBJECTIVES[objective].terms
-    assert (
-        len(terms) == 1
-        or {f"{t}_{kind}" for t in terms for kind in ("loss", "accuracy")} <= workspace.lines()[0].keys()
-    )
+    logged = {f"{term}_{kind}" for term in terms for kind in ("loss", "accuracy")} - {"distill_accuracy"}
+    assert len(terms) == 1 or logged <= workspace.lines()[0].keys()
     assert loss_of_export(workspace.experiment(**settings), uninterrupted.output / "model") == pytest.approx(
         uninterrupted.eval_loss, rel=1e-5
     )

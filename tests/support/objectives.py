@@ -3,10 +3,12 @@
 import json
 
 import torch
+import transformers
 from torch.nn import functional
 
 from pretrain.models.presets import PRESETS
 from pretrain.objectives import OBJECTIVES
+from tests.support.embeddings import write_encoder
 from tests.support.questions import make_questions, write_rows
 from tests.support.workspace import NO_DROPOUT, PIECES, WORDS
 
@@ -15,7 +17,11 @@ _SMALL = {
     **dict.fromkeys(["intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"], 24),
     "embedding_size": 8,
 }
-_LABELS = {"regression": "score", "multilabel": "tags"}
+_COLUMNS = {
+    "regression": {"data__label_column": "score"},
+    "multilabel": {"data__label_column": "tags"},
+    "contrastive": {"data__text_column": "target", "data__target_column": "text"},
+}
 
 
 def small(preset):
@@ -28,7 +34,12 @@ def settings_for(workspace, objective, preset=None):
     """Writes a table in which labels and translations follow from the text."""
     preset = preset or OBJECTIVES[objective].default_model
     vocabulary, table = workspace.folder / "sentinels.txt", workspace.folder / "table.jsonl"
-    vocabulary.write_text("\n".join([*PIECES, *(f"<extra_id_{number}>" for number in range(8))]))
+    vocabulary.write_text("\n".join(pieces := [*PIECES, *(f"<extra_id_{number}>" for number in range(8))]))
+    own = dict(_COLUMNS.get(objective, {}))
+    if objective == "distill":
+        own["teacher__name"] = teacher = workspace.folder / "teacher"
+        if not teacher.exists():
+            write_encoder(teacher, "bert", transformers.AutoModelForMaskedLM, pieces)
     rows = []
     for number, text in enumerate(workspace.documents):
         row = {"text": text, "label": "abc"[WORDS.index(text.split()[0]) % 3], "target": " ".join(text.split()[:6])}
@@ -44,7 +55,7 @@ def settings_for(workspace, objective, preset=None):
         "tokenizer__name": vocabulary,
         "data__train": table,
         "data__holdout": 0.15,
-    } | ({"data__label_column": _LABELS[objective]} if objective in _LABELS else {})
+    } | own
 
 
 def _rows(rows, fill):
@@ -59,6 +70,18 @@ def _labels(examples, term, like):
     return labels
 
 
+def _contrastive_loss(model, examples):
+    """One sequence at a time. A copy of the query, or of the positive of such a copy, is no negative."""
+    pairs = [[ids.tolist() for ids in torch.tensor(e.input_ids).split(e.sequence_lengths)] for e in examples]
+    queries, positives = (
+        functional.normalize(torch.cat([model(torch.tensor([ids])).last_hidden_state.mean(1) for ids in side]))
+        for side in zip(*pairs, strict=True)
+    )
+    is_match = torch.tensor([[other == query or [query, other] in pairs for _, other in pairs] for query, _ in pairs])
+    scores = (20 * queries @ positives.T).masked_fill(is_match.fill_diagonal_(False), -torch.inf)
+    return functional.cross_entropy(scores, torch.arange(len(pairs)))
+
+
 def stock_loss(objective, model, examples):
     """On padded rows, with logits for every position, and by the model's own loss where it has one."""
     name, ids = objective.config.name, _rows([e.input_ids for e in examples], objective.vocabulary.pad_id)
@@ -68,6 +91,9 @@ def stock_loss(objective, model, examples):
     inputs = {"input_ids": ids, "attention_mask": is_real}
     if getattr(model.config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = (at >= ends_a[:, None]) * is_real
+
+    if name == "contrastive":
+        return _contrastive_loss(model, examples)
 
     def by_hand(logits, term):
         return functional.cross_entropy(logits.flatten(0, 1), _labels(examples, term, ids).flatten())
@@ -105,6 +131,11 @@ def stock_loss(objective, model, examples):
     if name == "tagging":
         return model(**inputs, labels=_labels(examples, "tags", ids)).loss
     labels = _labels(examples, "mlm", ids)
+    if name == "distill":
+        teacher = transformers.AutoModelForMaskedLM.from_pretrained(objective.head.source.source.name)
+        output, wanted = model(**inputs, labels=labels), teacher(**inputs).logits.detach()
+        own, wanted = ((logits[labels >= 0] / 2).log_softmax(-1) for logits in (output.logits, wanted))
+        return 0.4 * output.loss + 4 * functional.kl_div(own, wanted, reduction="batchmean", log_target=True)
     if name == "cls_mlm":
         output = model(**inputs, labels=labels, output_hidden_states=True)
         classes = model.extra["classifier"](output.hidden_states[-1][:, 0])

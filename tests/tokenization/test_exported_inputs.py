@@ -51,6 +51,8 @@ CASES = [
     ("new wordpiece", "mlm", "^"),
     ("gpt2 + words", "lm", "gpt2"),
     ("gpt2", "multilabel", "bert"),
+    ("roberta", "contrastive", "roberta"),
+    ("^", "distill", "^"),
     ("t5", "t5", "t5"),
     ("new unigram", "t5", "^"),
     ("t5", "mt", "t5"),
@@ -77,6 +79,7 @@ HUB_CASES = [
     ("google-t5/t5-small", "t5", "t5"),
 ]
 RECORD_LENGTH = 24
+PREFIXES = {"objective__query_prefix": "query: ", "objective__document_prefix": "passage:"}
 ONE_SENTENCE = {"fragments": SPACED + UNSPACED, "gaps": [" ", "", "   ", "\t"]}
 
 
@@ -90,6 +93,11 @@ def records_and_calls(objective, rng):
         records = [{"text": a, key: b, "label": n % 2} for n, (a, b) in enumerate(pairs)]
         cut = {"truncation": True, "max_length": RECORD_LENGTH}
         return records, [{"text": a} | ({"text_pair": b} if b and objective != "mt" else {}) | cut for a, b in pairs]
+    if objective == "contrastive":
+        texts = [f"ban {text} den" for text in texts]
+        records = [{"query": a, "positive": b, "negatives": [a]} for a, b in zip(texts, texts[::-1], strict=True)]
+        cut = {"truncation": True, "max_length": RECORD_LENGTH}
+        return records, [{"text": prefix + text} | cut for prefix in PREFIXES.values() for text in texts]
     if objective == "qa":
         pairs = [(f"ban {a} den", f"kit {b}") for a, b in zip(texts, texts[::-1], strict=True)]
         records = [{"question": a, "context": b, "answers": {"text": ["kit"], "answer_start": [0]}} for a, b in pairs]
@@ -124,7 +132,8 @@ def training_inputs(inputs, data):
             example = objective.corrupt(text, np.random.default_rng(0))
             ids = example.input_ids if name in ("lm", "bilm") else text.target if name in ("bart", "gsg") else text.ids
             second = example.second_segment if getattr(inputs.config, "type_vocab_size", 0) > 1 else None
-            found.append((ids.tolist(), [int(at >= (second or len(ids))) for at in range(len(ids))]))
+            for one in np.split(ids, np.cumsum(example.sequence_lengths or [0])[:-1]):
+                found.append((one.tolist(), [int(at >= (second or len(one))) for at in range(len(one))]))
     return found, [texts.get(index, 0).target.tolist() for index in range(len(texts))] if name == "mt" else []
 
 
@@ -136,6 +145,9 @@ def train_case(workspace, name, settings, objective):
     if objective == "words":
         settings |= {"objective__name": "mlm", "objective__masking": "word", "data__words_column": "words"}
     settings |= {"objective__short_seq_prob": 0} if objective in ("bert", "albert") else {}
+    settings |= PREFIXES | {"batch__sequences": 2} if objective == "contrastive" else {}
+    if objective == "distill":  # the case before it has no head
+        settings |= {"teacher__name": settings["model__name"], "objective__distillation": "relations"}
     experiment = workspace.experiment(name, model__optimized=False, batch__micro_tokens=512, **settings)
     pretrain.train(experiment)
     inputs = inputs_of(experiment, find_start(experiment).model_name)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pretrain.checkpoints.finding import is_checkpoint_or_run, open_named
 from pretrain.checkpoints.state import RunState
-from pretrain.conversion.formats import deepspeed_zero, gluon, huggingface, oneflow, pretrain_run, state_dict, uer
+from pretrain.conversion.formats import deepspeed_zero, gluon, huggingface, oneflow, onnx, pretrain_run, state_dict, uer
 from pretrain.conversion.heritage import Heritage
 from pretrain.conversion.model_card import logged_scores
 from pretrain.conversion.source import SourceModel
@@ -21,9 +21,9 @@ from pretrain.storage.remote import is_url, stage
 
 class CheckpointFormat(NamedTuple):
     title: str
-    find: Callable[[Path], Path | None]
+    find: Callable[[Path], Path | None] | None = None
     """What to read, if the path is of this format."""
-    read: Callable[[Path, Any], SourceModel]
+    read: Callable[[Path, Any], SourceModel] | None = None
     """Also gets the tokenizer that the user named, if any."""
     write: Callable[[StockModel, Path, WriteOptions], dict[str, str]] | None = None
     """Reloads what it wrote, and returns the stored name of each tensor that it kept."""
@@ -38,12 +38,13 @@ FORMATS = {
     "gluonnlp": CheckpointFormat("a GluonNLP .params file", gluon.find, gluon.read),
     "uer": CheckpointFormat("a UER .bin file", uer.find, uer.read, uer.write),
     "state_dict": CheckpointFormat("a PyTorch state dict", state_dict.find, state_dict.read, state_dict.write),
+    "onnx": CheckpointFormat("an ONNX model", write=onnx.write),
 }
 
 
 def detect_format(path: Path) -> tuple[str, Path] | None:
     try:
-        return next(((name, found) for name, row in FORMATS.items() if (found := row.find(path))), None)
+        return next(((name, found) for name, row in FORMATS.items() if row.find and (found := row.find(path))), None)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from None
 
@@ -52,10 +53,12 @@ def open_source(name: str, tokenizer: Any, cache: Cache) -> tuple[str, SourceMod
     """The format's name, and the source. `tokenizer` replaces the source's tokenizer."""
     path = _local_path(name, cache)
     if not (detected := detect_format(path)):
-        titles = ", ".join(row.title for row in FORMATS.values())
+        titles = ", ".join(row.title for row in FORMATS.values() if row.read)
         raise UserError(f"{name} holds no weights in a known format.", f"Give one of these, unpacked: {titles}.")
     kind, found = detected
-    source = FORMATS[kind].read(found, tokenizer)
+    read = FORMATS[kind].read
+    assert read, "a format that can be found can be read"
+    source = read(found, tokenizer)
     source.run = source.run or pretrain_run.final_state(source.path)
     if source.run:
         source.heritage, source.scores = Heritage.read(source.path, source.run), _scores(source.path, source.run)

@@ -17,6 +17,7 @@ from pretrain.checkpoints.run_marker import RunMarker
 from pretrain.checkpoints.state import RunState
 from pretrain.compress.layout import Layout
 from pretrain.compress.merging import GATE, is_narrow, merge
+from pretrain.config.objective_settings import ObjectiveConfig
 from pretrain.conversion.formats import huggingface
 from pretrain.conversion.model_config import Overrides, make_config
 from pretrain.conversion.sidecar_files import add_sidecars
@@ -74,6 +75,8 @@ def read_checkpoint(checkpoint: Checkpoint) -> SourceModel:
     add_sidecars(source, folder)
     # A user's objective is never imported, as its name comes from the file: the tensors decide the class.
     objective = OBJECTIVES.get(state.recorded("objective.name"))
+    if objective and (kind := state.identity["optimizer"].get("objective.distillation")):
+        objective = objective.variant(ObjectiveConfig(distillation=kind))
     source.fields["architectures"] = objective and [
         objective.head_class.model_class(make_config(source, Overrides())).__name__
     ]

@@ -25,6 +25,10 @@ START_CHARACTERS = 1 << 22
 """How far a partial reading looks ahead for a sign of its layout."""
 MAX_RECORD_CHARACTERS = 1 << 31
 MAX_CLASSES = 100_000
+NAME_THE_PAIRS = (
+    "Name the columns query and positive, or give their names in data.text_column and data.target_column. "
+    "For plain text, set objective.pairs: spans."
+)
 _COPY_AGAIN = "Copy, download or generate it again."
 
 Item = TypeVar("Item")
@@ -66,7 +70,12 @@ class ReadOptions:
     needs_column: str | None = None
     """What the objective needs beside the text: "label" or "target"."""
     label_kind: str | None = None
-    """What that label is: a "class", which is the default, a "number", several "classes", "tags" or "any"."""
+    """What that label is: a "class", which is the default, a "number", several "classes", "tags" or "any".
+
+    With "pairs", the target is a query's positive, followed by its negatives.
+    """
+    prefixes: tuple[str, str] = ("", "")
+    """For pairs: what goes before each query, and before each document."""
     fields: tuple[str, ...] = ()
     """The fields of a record that filters need, or `ALL_FIELDS`."""
     ignores_labels: bool = False
@@ -94,6 +103,7 @@ class ReadOptions:
         key |= {"needs_column": self.needs_column, "label_kind": self.label_kind}
         key |= {"layout": self.layout, "encoding": self.encoding, "quoting": self.quoting}
         key |= {"skip_bad_records": self.skip_bad_records} | ({"format": self.format} if self.format else {})
+        key |= {"prefixes": list(self.prefixes)} if any(self.prefixes) else {}
         return key | ({"fields": sorted(self.fields)} if self.fields else {})
 
 
@@ -204,6 +214,8 @@ class Reading:
             remedy = "For labels or second texts, use a table or JSON. If it is a table, set data.format: csv."
             if not self.options.needs_column:
                 remedy = "Unset data.target_column, or set data.format: csv."
+            elif self.options.label_kind == "pairs":
+                remedy = NAME_THE_PAIRS
             raise self.error("line 1", f"{kind} has no columns", remedy, DataSettingNeeded)
 
     def too_long(self, line: int) -> UserError:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from typing import Any
 
-from pretrain.data.readers import base, squad
+from pretrain.data.readers import base, pairs, squad
 from pretrain.data.readers.base import ALL_FIELDS, WORD_BREAK, BadRecord, Passage, Reading, ReadOptions, passages_of
 from pretrain.data.readers.column_choice import (
     Columns,
@@ -24,6 +24,7 @@ from pretrain.data.readers.text_values import document_in, words_in
 from pretrain.errors import DataSettingNeeded, UserError
 
 _LABEL_READERS = {"number": number_in, "classes": classes_in, "any": as_written}
+_OWN_LAYOUTS = {"answers": squad.questions, "pairs": pairs.pairs}
 _RECORDS_AHEAD = 1000
 _CHARACTERS_AHEAD = 1 << 22
 
@@ -39,7 +40,7 @@ def choose_columns(record: Mapping[str, Any], options: ReadOptions) -> Columns:
 def columns_to_read(reading: Reading, holds_text: Mapping[str, bool]) -> tuple[list[str], str | None]:
     """For a format that reads by column: those that `documents` needs to choose among them, and the label's."""
     options = reading.options
-    if options.label_kind == "answers":
+    if options.label_kind in _OWN_LAYOUTS:
         return list(holds_text), None
     if options.label_kind == "classes":  # any column may be a class's
         with suppress(BadRecord):
@@ -85,8 +86,8 @@ def documents(
 
     So that a file is read only once, its start proposes the fields, and all its records must confirm them in the end.
     """
-    if reading.options.label_kind == "answers":
-        yield from squad.questions(reading, unit, items, parse, lambda record: fields_of(record, reading.options))
+    if read := _OWN_LAYOUTS.get(str(reading.options.label_kind)):
+        yield from read(reading, unit, items, parse, lambda record: fields_of(record, reading.options))
         return
     options = reading.options
     survey = Survey(ignored=only_for_filters, counts_flags=options.label_kind == "classes")

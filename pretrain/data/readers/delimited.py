@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, TextIO
 
 from pretrain.data.readers import base
 from pretrain.data.readers import column_choice as columns
-from pretrain.data.readers.base import MAX_RECORD_CHARACTERS, BadRecord, Passage, Reading, ReadOptions
+from pretrain.data.readers.base import MAX_RECORD_CHARACTERS, NAME_THE_PAIRS, BadRecord, Passage, Reading, ReadOptions
 from pretrain.data.readers.column_choice import is_prose, listed, plain
 from pretrain.data.readers.columns import documents
+from pretrain.data.readers.pairs import QUERY_NAMES
 from pretrain.errors import DataSettingNeeded
 
 _DELIMITERS = "\t,;|"
@@ -160,6 +161,7 @@ def _find_table(reading: Reading) -> _Table:
         is_header = {"id", *columns.LABEL_NAMES[:2], *_text_names(reading.options)} & set(map(plain, first.names))
         problem = f"{missing} (it has {listed(first.names) if is_header else f'{len(first.names)} cells'})"
         remedy = "Name the column in data.text_column or, if the file has no header, give its number from 1."
+        remedy = NAME_THE_PAIRS if reading.options.label_kind == "pairs" else remedy
         raise reading.error(f"line {first.header_lines}", problem, remedy, DataSettingNeeded)
     table = min(headers, key=lambda t: (sum(map(bool, t.names)) < 2, t.header_lines, -len(t.names)))
     if twice := [name for name in table.names if plain(name) in known and table.names.count(name) > 1]:
@@ -172,6 +174,8 @@ def _find_table(reading: Reading) -> _Table:
 def _text_names(options: ReadOptions) -> Set[str]:
     if options.label_kind == "tags":
         return set(columns.WORDS_NAMES)
+    if options.label_kind == "pairs":
+        return set().union(*QUERY_NAMES)
     labelled = [columns.FIRST_NAMES, *columns.PAIR_NAMES] if options.needs_column == "label" else []
     return columns.LIKELY_NAMES.union(*labelled)
 
@@ -209,6 +213,10 @@ def _implied_names(tables: list[_Table], options: ReadOptions) -> list[str] | No
         rows = [t.names for t in tables if t.delimiter == "\t" and len(t.names) == 3]
         has_words = len(cells) == 3 and any(all(_WORD.fullmatch(row[n].strip()) for row in rows) for n in (1, 2))
         return None if has_words else ["label", "text", "text_b"][: len(cells)]
+    if options.label_kind == "pairs":  # as MS MARCO's triples. Three columns with a score are no such file
+        has_texts = len(cells) in (2, 3) and all(map(is_prose, cells[1:])) and not _NUMBER.fullmatch(cells[0])
+        is_data = has_texts and _text_names(options).isdisjoint(map(plain, cells))
+        return ["query", "positive", "negative"][: len(cells)] if is_data else None
     if options.needs_column == "target" and len(cells) == 2 and plain(cells[1]) not in columns.TARGET_NAMES:
         # Two bare names, such as `en` and `de`, are a header.
         return None if all(_NAME.fullmatch(cell) for cell in cells) else ["text", "target"]

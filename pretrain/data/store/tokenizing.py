@@ -114,7 +114,7 @@ class TextEncoder:
         target_characters = [0, 0]
         if self._target_encoder is not None:
             translations = [passage.target or "" for passage in lasts]
-            targets = _joined(self._target_encoder.ids(translations), self.columns[TARGET])
+            targets = _joined(self._target_ids(self._target_encoder, translations), self.columns[TARGET])
             target_characters = _count_characters(self._target_encoder, translations, *targets)
         if LABEL_NAME in self.columns:
             utf8 = [(passage.label or "").encode() for passage in lasts]
@@ -130,6 +130,9 @@ class TextEncoder:
             flags = np.isin(np.arange(counts.sum()), (counts.cumsum() - 1)[flags])
         counted = np.array([characters, target_characters], np.int64)
         return Encoded(tokens, sentence_ends, flags, *targets, *labels, word_ends, counted)
+
+    def _target_ids(self, encoder: Encoder, targets: Sequence[str]) -> Rows:
+        return encoder.ids(targets)
 
     def _encode_running(self, batch: list[Passage]) -> tuple[Rows, Rows, Rows]:
         """Each passage's ids, and where among them a sentence ends and where a word does."""

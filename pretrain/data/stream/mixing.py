@@ -16,10 +16,11 @@ class Mixture:
     """Each source takes its fraction of the positions that the sources before it left, at even intervals.
 
     The sources' examples are numbered one source after another. An epoch is as long as one epoch of each together.
+    The positions are dealt out in blocks, so that a batch of that size has one source.
     """
 
-    def __init__(self, streams: Sequence[Stream], weights: Sequence[float]) -> None:
-        self.streams = streams
+    def __init__(self, streams: Sequence[Stream], weights: Sequence[float], block: int = 1) -> None:
+        self.streams, self._block = streams, block
         # Integers, so that every machine rounds a position the same way.
         self._parts = [max(1, round(weight / max(weights) * _PARTS)) for weight in weights]
         self._remaining = list(itertools.accumulate(reversed(self._parts)))[::-1]
@@ -27,9 +28,9 @@ class Mixture:
         self._epoch_size = sum(stream.position_after(1) for stream in streams)
 
     @classmethod
-    def by_temperature(cls, streams: Sequence[Stream], temperature: float) -> "Mixture":
+    def by_temperature(cls, streams: Sequence[Stream], temperature: float, block: int = 1) -> "Mixture":
         sizes = [stream.position_after(1) for stream in streams]
-        return cls(streams, [(size / max(sizes)) ** (1 / temperature) for size in sizes])
+        return cls(streams, [(size / max(sizes)) ** (1 / temperature) for size in sizes], block)
 
     @property
     def fractions(self) -> list[float]:
@@ -45,6 +46,7 @@ class Mixture:
         if not len(positions):
             return positions, positions
         # A position times a source's parts may exceed 64 bits, so the arrays hold distances from the first position.
+        positions, in_block = np.divmod(positions, self._block)
         first, firsts = int(positions.min()), []
         distances = positions - first
         assert distances.max() < 10**9
@@ -56,7 +58,7 @@ class Mixture:
             distances -= taken[source]
             firsts.append(before)
         sources = (rests >= np.subtract(self._remaining, self._parts)[:, None]).argmax(0)
-        own_positions = np.array(firsts)[sources] + taken[sources, np.arange(len(positions))]
+        own_positions = (np.array(firsts)[sources] + taken[sources, np.arange(len(positions))]) * self._block + in_block
         examples, epochs = Stream.each([self.streams[source] for source in sources.tolist()], own_positions)
         return self._starts[sources] + examples, epochs
 
@@ -68,11 +70,9 @@ class Mixture:
 
     def source_positions(self, position: int) -> list[int]:
         """How many of the examples before a position each source gave."""
-        taken = []
-        for parts, remaining in zip(self._parts, self._remaining, strict=True):
-            taken.append(position * parts // remaining)
-            position -= taken[-1]
-        return taken
+        blocks, rest = divmod(position, self._block)
+        before, after = self._source_blocks(blocks), self._source_blocks(blocks + 1)
+        return [whole * self._block + (begun - whole) * rest for whole, begun in zip(before, after, strict=True)]
 
     def epochs_at(self, position: int) -> float:
         return position / self._epoch_size
@@ -80,11 +80,18 @@ class Mixture:
     def position_after(self, epochs: float) -> int:
         return math.ceil(round(epochs * self._epoch_size, 6))
 
+    def _source_blocks(self, blocks: int) -> list[int]:
+        taken = []
+        for parts, remaining in zip(self._parts, self._remaining, strict=True):
+            taken.append(blocks * parts // remaining)
+            blocks -= taken[-1]
+        return taken
+
 
 Order = Stream | Mixture
 
 
-def mix(streams: Sequence[Stream], weights: Sequence[float] | None, temperature: float | None) -> Order:
+def mix(streams: Sequence[Stream], weights: Sequence[float] | None, temperature: float | None, block: int = 1) -> Order:
     if len(streams) == 1:
         return streams[0]
-    return Mixture(streams, weights) if weights else Mixture.by_temperature(streams, temperature or 1.0)
+    return Mixture(streams, weights, block) if weights else Mixture.by_temperature(streams, temperature or 1.0, block)

@@ -20,6 +20,7 @@ from pretrain.models.substitution import substituted
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.base import Objective
 from pretrain.objectives.scoring import ModelWithLoss
+from pretrain.objectives.step_loss import summed_outputs
 from pretrain.objectives.texts.base import Text
 
 MOST_TOKENS = {"cpu": 4096, "cuda": 131_072}
@@ -71,7 +72,7 @@ def measure_activations(
 
 
 def is_built_in(objective: Objective) -> bool:
-    return type(objective) in OBJECTIVES.values()
+    return type(objective) in (kind.variant(objective.config) for kind in OBJECTIVES.values())
 
 
 def _without_users_code(objective: Objective) -> Objective:
@@ -101,6 +102,8 @@ def activations_ceiling(model_with_loss: ModelWithLoss) -> Activations:
     head's scores, also over relative positions.
     """
     config, parameters = model_with_loss.model.stock.config, list(model_with_loss.parameters())
+    frozen = model_with_loss.objective.head.frozen_model()
+    parameters += frozen.parameters() if frozen else ()
     widths = sum(max(parameter.shape, default=1) for parameter in parameters)
     scores = config.num_attention_heads * (
         model_with_loss.objective.max_length + getattr(config, "max_position_embeddings", 0)
@@ -121,7 +124,7 @@ def peak_of_passes(model_with_loss: ModelWithLoss, batch: PackedBatch, settings:
         live,
     ):
         torch.default_generator.manual_seed(0)  # some families skip layers at random
-        model_with_loss(batch.to(META), False)[0].sum().backward()
+        model_with_loss(batch.to(META), False, summed_outputs)[0].sum().backward()
     return live.peak
 
 

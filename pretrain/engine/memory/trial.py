@@ -12,6 +12,7 @@ from pretrain.models.attention.kernels import without_cudnn_attention
 from pretrain.models.batch import PackedBatch
 from pretrain.models.substitution import substituted
 from pretrain.objectives.scoring import ModelWithLoss
+from pretrain.objectives.step_loss import summed_outputs
 
 
 def can_try(device: torch.device) -> bool:
@@ -47,5 +48,5 @@ def _run_passes(
     with substituted(model_with_loss, lambda p: values[: p.numel()].view(p.shape), lambda b: b.to(device, copy=True)):
         model_with_loss.objective = copy.copy(model_with_loss.objective)  # which may cache what it sees
         with settings.autocasting(device):
-            losses, _ = model_with_loss(batch.to(device), True)
+            losses, _ = model_with_loss(batch.to(device), True, summed_outputs)
         losses.sum().backward()

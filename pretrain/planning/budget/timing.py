@@ -41,7 +41,9 @@ _IN_THE_EXPERIMENT = """
     train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps optimizer scheduler wandb
 """.split()
 """Entries of a DeepSpeed JSON whose values the experiment has by now."""
-_FOR_EXTRA_SCORES = ("probe", "minimal_pairs", "pairs_per_set", "format", "encoding", "quoting", "skip_bad_records")
+_FOR_EXTRA_SCORES = """
+    probe minimal_pairs pairs_per_set similarity retrieval format encoding quoting skip_bad_records
+""".split()
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Timer:
 
 def has_extra_scores(data: DataConfig) -> bool:
     """Whether an evaluation does more than compute the validation loss."""
-    return bool(data.probe or data.minimal_pairs)
+    return bool(data.probe or data.minimal_pairs or data.similarity or data.retrieval)
 
 
 class _Lines(Callback):
@@ -152,7 +154,7 @@ def _trial(step: Step, tokens: int, steps: int, scratch: Path) -> Experiment:
 
 def _ending_masked(trial: Experiment) -> Experiment:
     """A run must not end with causal attention that transformers cannot load."""
-    unscored: dict[str, object] = {"probe": None, "minimal_pairs": [], "pairs_per_set": None}
+    unscored = dict.fromkeys(["probe", "minimal_pairs", "pairs_per_set", "similarity", "retrieval"])
     masked = {"name": "masked", "steps": 1, "objective": {"name": "mlm"}, "data": unscored}
     return replace(trial, steps=None, phases=[{"name": "timed", "steps": trial.steps}, masked])
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pretrain.build.batches import building_together
+from pretrain.evaluation.embeddings import Embedder, embedding_metrics
 from pretrain.evaluation.evaluator import Evaluator
 from pretrain.evaluation.minimal_pairs import pair_metrics
 from pretrain.evaluation.probe import probe_accuracy
@@ -30,7 +31,8 @@ class Evaluation(EveryRankCallback):
         self._run, self._evaluator, self._state, self._logger = run, evaluator, state, logger
         self._checkpointing = checkpointing
         self._interval = run.timeline.intervals.evaluate
-        self._is_enabled = bool(self._interval.amount and (run.data.eval_sets or run.data.probe or run.inputs.pairs))
+        scored = run.data.eval_sets, run.data.probe, run.inputs.pairs, run.inputs.embedding_sets
+        self._is_enabled = bool(self._interval.amount and any(scored))
         self._metric = evaluator.task.main_metric if run.chooses_best and evaluator.task else None
         self._validation: str | None = None
 
@@ -62,6 +64,11 @@ class Evaluation(EveryRankCallback):
         metrics = self._evaluator.metrics_of_sets(data.eval_sets) | probed
         if pairs := self._run.inputs.pairs:
             metrics[PAIRS_ACCURACY] = pair_metrics(self._evaluator, pairs)["accuracy"]
+        if (sets := self._run.inputs.embedding_sets) and (embedding := self._run.model.embedding):
+            found = embedding_metrics(Embedder(self._evaluator, self._run.inputs.tokenizer, embedding), sets)
+            metrics |= {
+                f"{kind}_{name}": v for kind in found for name, v in found[kind].items() if isinstance(v, float)
+            }
         if metrics:
             log.info("Step %d, validation: %s", self._state.progress.steps, _shown(metrics))
         self._logger.log_evaluation(metrics)

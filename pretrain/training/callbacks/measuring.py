@@ -17,7 +17,7 @@ from pretrain.training.state import Run
 
 _OUR_KEYS = re.compile(
     r"step|phase|time|lr|grad_norm|tokens|epoch|tokens_per_second|loss_scale|skipped_steps|eval_.*|source_\d+_.*"
-    f"|{PAIRS_ACCURACY}"
+    f"|{PAIRS_ACCURACY}|similarity_(spearman|pearson)|retrieval_\\w+_at_10?"
 )
 
 
