@@ -16,7 +16,7 @@ from pretrain.build.length import needed_length
 from pretrain.build.sources import tokenize
 from pretrain.build.validation import MixedValidation, RunSplit, find_split, later_split
 from pretrain.config.experiment import DataConfig, Experiment, ObjectiveConfig
-from pretrain.config.validation import check_batch_holds
+from pretrain.config.validation import check_batch_holds, check_batch_holds_two_pairs
 from pretrain.data.cleaning import Cleaning
 from pretrain.data.readers.base import ReadOptions
 from pretrain.data.store.corpus import Corpus
@@ -37,6 +37,7 @@ from pretrain.objectives.examples import CorruptedTexts, Examples, JoinedExample
 from pretrain.objectives.needs import unmet_need
 from pretrain.objectives.task import Task
 from pretrain.objectives.texts.base import Texts
+from pretrain.objectives.texts.pairs import PairTexts
 from pretrain.objectives.texts.records import RecordTexts
 from pretrain.storage.cache import Cache, digest
 
@@ -139,6 +140,7 @@ def read_data(experiment: Experiment, inputs: Inputs, ranks: Ranks, executor: Ex
     identify_files(inputs.files, ranks, executor)
     with ranks.together():
         check_batch_holds(experiment.batch, inputs.objective.max_length)
+        check_batch_holds_two_pairs(experiment, inputs.objective.max_length)
         sources = inputs.tokenized or _read_sources(inputs, executor)
         stores = [own.stores for own in sources.train] + [[store for own in sources.train for store in own.stores]]
         caches = [TravellingCache(inputs.files.cache, one, executor) for one in stores]
@@ -332,6 +334,9 @@ def texts_of(objective: Objective, corpus: Corpus, seed: int, cache: Cache, name
     if isinstance(texts, RecordTexts) and (count := texts.count_cut()):
         some = f"{count:,} of {len(texts):,}"
         log.warning("%s records in %s are cut to data.max_length, %d tokens", some, name, objective.max_length)
+    if isinstance(texts, PairTexts) and texts.cut_share:
+        some = f"About {max(texts.cut_share, 0.01):.0%} of the pairs in {name}"
+        log.warning("%s have a text that is cut to data.max_length, %d tokens", some, objective.max_length)
     return texts
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,15 @@ from pretrain.config.experiment import DataConfig
 from pretrain.data.file_patterns import find_files
 from pretrain.data.readers import check_start, read_passages
 from pretrain.data.readers.base import Passage, Reading, ReadOptions
-from pretrain.errors import UserError
+from pretrain.errors import DataSettingNeeded, UserError
 from pretrain.storage.cache import Cache
 from pretrain.storage.text import printable
 
-_LAYOUT = "BEIR's layout has corpus.jsonl and queries.jsonl, with _id and text, and qrels/test.tsv."
+_LAYOUT = (
+    "BEIR's layout has corpus.jsonl and queries.jsonl, with _id and text, "
+    "and qrels/test.tsv, with the header query-id, corpus-id and score."
+)
+_SCORED_PAIRS = "Give each record two texts and a score, in the columns sentence1, sentence2 and score."
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +63,13 @@ class EmbeddingSets:
 
 
 def read_similarity(name: str, data: DataConfig, key: str) -> SimilaritySet:
-    records = list(_records(name, ReadOptions.of(data, "label", "number"), Cache(data.cache), key))
-    if not all(text.strip() and (record.target or "").strip() for text, record in records):
-        remedy = "Give each record two texts and a score, as in the columns sentence1, sentence2 and score."
-        raise UserError(f"{key}: a record of {name} has fewer than two texts.", remedy)
+    options = replace(ReadOptions.of(data, "label", "number"), fields=("label", "score"))
+    records = list(_records(name, options, Cache(data.cache), key, _SCORED_PAIRS))
+    for number, (text, record) in enumerate(records, start=1):
+        if not (text.strip() and (record.target or "").strip()):
+            raise UserError(f"{key}: record {number:,} of {name} has fewer than two texts.", _SCORED_PAIRS)
+        if not data.label_column and all((record.fields or {}).get(one) is not None for one in options.fields):
+            raise UserError(f"{key}: {name} has both a label and a score.", "Remove the one that is no similarity.")
     scores = np.array([float(str(record.label)) for _, record in records])
     if len(set(scores.tolist())) < 2:
         raise UserError(f"{key}: {name} has no two different scores, so nothing correlates with them.", "Add pairs.")
@@ -72,6 +79,8 @@ def read_similarity(name: str, data: DataConfig, key: str) -> SimilaritySet:
 def retrieval_files(name: str, key: str, split: str = "test") -> list[str]:
     """The corpus, the queries and the judgements. `name` is the folder, or one of the files in its qrels/."""
     path = Path(name).expanduser()
+    if path.is_file() and path.absolute().parent.name != "qrels":
+        raise UserError(f"{key}: {name} is not in a folder qrels.", f"Name the folder of the whole set. {_LAYOUT}")
     folder = path.absolute().parent.parent if path.is_file() else path
     if not folder.is_dir():
         raise UserError(f"{key}: {name} is no local folder.", _LAYOUT)
@@ -91,9 +100,10 @@ def read_retrieval(name: str, data: DataConfig, key: str, split: str = "test") -
     options, cache = ReadOptions(encoding=data.encoding, quoting=data.quoting), Cache(data.cache)
     relevant: dict[str, dict[str, float]] = {}
     wanted = replace(options, text_column="corpus-id", fields=("query-id", "score"))
-    for document, record in _records(judgements, wanted, cache, key):
-        if (gain := _gain(_field(record, "score", judgements), judgements)) > 0:
-            relevant.setdefault(_field(record, "query-id", judgements), {})[document.strip()] = gain
+    for number, (document, record) in enumerate(_records(judgements, wanted, cache, key, _LAYOUT), start=1):
+        place = f"Record {number:,} of {judgements}"
+        if (gain := _gain(_field(record, "score", place), place)) > 0:
+            relevant.setdefault(_field(record, "query-id", place), {})[document.strip()] = gain
     asked = _by_id(queries, options, cache, key)
     for query in (query for query in relevant if query not in asked):
         raise UserError(f"{judgements} has the query {printable(query)!r}, which {queries} lacks.", "Add or remove it.")
@@ -106,52 +116,62 @@ def read_retrieval(name: str, data: DataConfig, key: str, split: str = "test") -
         log.warning("%s lacks %d of the relevant documents, which count as missed", corpus, len(absent))
     places = numbers | {document: -number for number, document in enumerate(absent, 1)}
     return RetrievalSet(
-        queries=[asked[query] for query in relevant],
-        documents=[texts[document] for document in numbers],
+        queries=[asked[query].whole for query in relevant],
+        documents=[texts[document].whole for document in numbers],
         gains=[{places[document]: gain for document, gain in own.items()} for own in relevant.values()],
         own_documents={
             row: numbers[query]
             for row, query in enumerate(relevant)
-            if texts.get(query) == asked[query] and query not in relevant[query]
+            if query in texts and asked[query].text == texts[query].text and query not in relevant[query]
         },
     )
 
 
-def _by_id(file: str, options: ReadOptions, cache: Cache, key: str) -> dict[str, str]:
-    """A title goes before its text, as in BEIR."""
-    texts: dict[str, str] = {}
-    for text, record in _records(file, replace(options, text_column="text", fields=("_id", "title")), cache, key):
-        if (name := _field(record, "_id", file)) in texts:
+class _Entry(NamedTuple):
+    text: str
+    whole: str
+    """The title goes before the text, as in BEIR."""
+
+
+def _by_id(file: str, options: ReadOptions, cache: Cache, key: str) -> dict[str, _Entry]:
+    texts: dict[str, _Entry] = {}
+    for text, record in _records(
+        file, replace(options, text_column="text", fields=("_id", "title")), cache, key, _LAYOUT
+    ):
+        if (name := _field(record, "_id", f"Record {len(texts) + 1:,} of {file}")) in texts:
             raise UserError(f"{file} has the id {printable(name)!r} twice.", "Give each record its own.")
-        texts[name] = f"{(record.fields or {}).get('title') or ''} {text}".strip()
+        texts[name] = _Entry(text.strip(), f"{(record.fields or {}).get('title') or ''} {text}".strip())
     return texts
 
 
-def _records(name: str, options: ReadOptions, cache: Cache, key: str) -> Iterator[tuple[str, Passage]]:
+def _records(name: str, options: ReadOptions, cache: Cache, key: str, layout: str) -> Iterator[tuple[str, Passage]]:
     """Each document's whole text, and its last passage."""
     for file in find_files(name, key, cache.folder):
-        check_start(reading := Reading(file.local(cache), options, str(file)))
-        text = ""
-        for passage in read_passages(reading):
-            text += passage.text
-            if passage.ends_document:
-                yield text, passage
-                text = ""
+        reading, text = Reading(file.local(cache), options, str(file)), ""
+        try:
+            check_start(reading)
+            for passage in read_passages(reading):
+                text += passage.text
+                if passage.ends_document:
+                    yield text, passage
+                    text = ""
+        except DataSettingNeeded as error:  # a run's data.* keys are those of its own text
+            raise UserError(error.problem, f"Fix the file. {layout}") from None
         if reading.first_skipped:
             log.warning("Skipped %d bad records. The first: %s", reading.skipped, reading.first_skipped.problem)
 
 
-def _field(record: Passage, name: str, file: str) -> str:
+def _field(record: Passage, name: str, place: str) -> str:
     value: Any = (record.fields or {}).get(name)
     if value is None:
-        raise UserError(f"{file} has a record without {name}.", _LAYOUT)
+        raise UserError(f"{place} has no {name}.", _LAYOUT)
     return str(value).strip()
 
 
-def _gain(text: str, file: str) -> float:
+def _gain(text: str, place: str) -> float:
     try:
         if math.isfinite(gain := float(text)):
             return gain
     except ValueError:
         pass
-    raise UserError(f"{file} has a score that is not a number.", "Write 1 for a relevant document, and 0 for another.")
+    raise UserError(f"{place} has a score that is not a number.", "Write 1 for a relevant document, and 0 for another.")

@@ -112,7 +112,7 @@ def resolve_inputs(
         source = ModelSource(start.model_name, given.fields, True) if given else _find_source(start)
         embedding_sets = EmbeddingSets.of_run(data)
         if trains:
-            refuse_unchosen_objective(experiment.objective, start, source)
+            refuse_unchosen_objective(experiment.objective, start, source, given)
         teacher = find_teacher(experiment, objective_class) if experiment.teacher.name else None
         overrides = overrides_in_phase(experiment, phases, source.fields)
         overrides |= _fewer_layers(experiment.model.layers, source, start)
@@ -141,7 +141,7 @@ def resolve_inputs(
         fit_tokenizer(chosen.tokenizer, model_class, config, objective_class.needs.layout)
         vocabulary, embedding = Vocabulary.of(chosen.tokenizer), None
         if issubclass(objective_class, Contrastive) or embedding_sets:
-            embedding = choose_embedding(experiment.objective, start, source, vocabulary)
+            embedding = choose_embedding(experiment.objective, start, source, given, vocabulary)
         limit = None if length else length_limit(model_class, config)
         limit = limit and min(limit, objective_class.needs.default_limit or limit)
         if limit and issubclass(objective_class, Contrastive) and embedding and embedding.max_length:

@@ -8,6 +8,7 @@ from pretrain.build.data_files import Sources
 from pretrain.build.starting_point import StartingPoint
 from pretrain.config.experiment import DEFAULT_LENGTH
 from pretrain.data.store.corpus import Corpus
+from pretrain.data.store.pairs import longest_document
 from pretrain.data.store.shard import TARGET
 from pretrain.models.building import build_model, max_positions
 from pretrain.objectives.base import Objective
@@ -43,6 +44,9 @@ def needed_length(sources: Sources, objective: Objective) -> int:
 def _longest(corpus: Corpus, objective: Objective) -> int:
     if corpus.is_preprocessed or not all(TARGET in shard.layout for shard in corpus.shards):
         return corpus.longest
+    if objective.needs.label_kind == "pairs":
+        enough = objective.needs.default_limit or _WITHOUT_POSITIONS
+        return max(corpus.longest, longest_document(corpus, objective.vocabulary.sep_id, enough)) + 2
     is_joined, longest = getattr(objective.texts_class, "is_one_sequence", True), 0
     for first, second in zip(corpus.document_lengths(), corpus.target_lengths(), strict=True):
         joined = first + second + objective.vocabulary.pair_separators * (second > 0)

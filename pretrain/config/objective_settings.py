@@ -13,6 +13,9 @@ from pretrain.errors import UserError
 BUILTIN: dict[str, tuple[str, type["ObjectiveSettings"]]] = {}
 """Each objective's class in `pretrain.objectives.builtin`, and its settings, from which `ObjectiveConfig` inherits."""
 
+EMBEDDING_KEYS = ("pooling", "query_prefix", "document_prefix")
+"""Those that say how a text is embedded, in training and afterwards."""
+
 
 @dataclass(kw_only=True)
 class ObjectiveSettings(Section):

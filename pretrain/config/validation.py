@@ -8,7 +8,7 @@ from typing import Any
 from pretrain.config.config_file import recorded_settings
 from pretrain.config.experiment import BatchConfig, CompressConfig, Experiment, as_list
 from pretrain.config.limits import check_limits
-from pretrain.config.objective_settings import BUILTIN, idle_keys, refuse_keys, unused_keys
+from pretrain.config.objective_settings import BUILTIN, EMBEDDING_KEYS, idle_keys, refuse_keys, unused_keys
 from pretrain.config.phases import ALTERNATIVES, LENGTH, phases_of
 from pretrain.config.ranges import check_ranges
 from pretrain.errors import UserError
@@ -41,7 +41,7 @@ def _validate_phases(experiment: Experiment) -> None:
     objectives = [phase.experiment.objective for phase in phases_of(experiment)]
     if experiment.teacher.name and all(objective.name != "distill" for objective in objectives):
         raise UserError("teacher.name is set, but no phase learns from it.", "Give one `objective: {name: distill}`.")
-    for key in ("pooling", "query_prefix", "document_prefix"):  # an unset one is inherited from the last checkpoint
+    for key in EMBEDDING_KEYS:  # an unset one is inherited from the last checkpoint
         if len({getattr(objective, key) for objective in objectives if objective.name == "contrastive"}) > 1:
             raise UserError(f"objective.{key} differs between the contrastive phases.", "Give all of them the same.")
 
@@ -82,6 +82,12 @@ def check_batch_holds(batch: BatchConfig, max_length: int) -> None:
     for key, value in (("batch.tokens", batch.tokens), ("batch.micro_tokens", batch.micro_tokens)):
         if value is not None and value < max_length:
             raise UserError(f"{key} is {value}.", f"It must be at least data.max_length, {max_length}.")
+
+
+def check_batch_holds_two_pairs(experiment: Experiment, max_length: int) -> None:
+    if experiment.objective.name == "contrastive" and (tokens := experiment.batch.tokens) and tokens < 4 * max_length:
+        problem = f"batch.tokens is {tokens}, but a query's negatives are the other pairs of its batch."
+        raise UserError(problem, f"It must be at least {4 * max_length}, for two pairs of data.max_length.")
 
 
 def refuse_idle(experiment: Experiment, key: str, cause: str, instead: str, usual: Container[Any] = ()) -> None:

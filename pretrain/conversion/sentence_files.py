@@ -44,6 +44,9 @@ def read_embedding(folder: Path, name: str) -> Embedding:
     prompts = {key: text for key, text in (model.get("prompts") or {}).items() if text}
     if prompts and not pooling.get("include_prompt", True):
         raise UserError(f"{name} leaves its prompts out of the pooling, which is not supported.", _USE_THE_ENCODER)
+    if model.get("truncate_dim"):
+        remedy = f"Remove it from {_OF_THE_MODEL}. `pretrain evaluate --truncate_dim` scores the first dimensions."
+        raise UserError(f"{name} sets truncate_dim, which is not supported.", remedy)
     length = encoder.get("max_seq_length") or tokenizer.get("model_max_length")
     return Embedding(
         pooling=mode,

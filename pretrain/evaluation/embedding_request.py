@@ -9,6 +9,7 @@ from typing import Any
 from pretrain.build.embedding_sets import EmbeddingSets, read_retrieval, read_similarity
 from pretrain.build.length import length_limit, trained_length
 from pretrain.config.experiment import DataConfig, Experiment, ObjectiveConfig, TeacherConfig
+from pretrain.config.objective_settings import EMBEDDING_KEYS
 from pretrain.errors import UserError
 from pretrain.evaluation.embeddings import Embedder, embedding_metrics
 from pretrain.evaluation.loading import SHORT_LENGTH, finding_weights, load, start_evaluator
@@ -62,9 +63,8 @@ def embedder_of(
 ) -> Iterator[Embedder]:
     """Any head is left out, and none of the run's data is looked at."""
     own, length = experiment.objective, experiment.data.max_length
-    objective = ObjectiveConfig(
-        name="contrastive", pooling=own.pooling, query_prefix=own.query_prefix, document_prefix=own.document_prefix
-    )
+    objective = ObjectiveConfig(name="contrastive", **{key: getattr(own, key) for key in EMBEDDING_KEYS})
+    given = given and GivenModel(given.model.base_model, trains=False)
     data = DataConfig(cache=experiment.data.cache, max_length=length or SHORT_LENGTH)
     experiment = replace(experiment, objective=objective, data=data, teacher=TeacherConfig(), phases=[])
     with finding_weights(experiment) as (experiment, start, ranks):

@@ -20,7 +20,7 @@ def for_model(
 
 
 def name_objective(experiment: Experiment, objective: str | None) -> bool:
-    """Returns whether it is still to be detected. In an experiment, the default cannot be told from a choice."""
+    """Returns whether it is still to be detected. An experiment's objective is, if it has the default's name."""
     if objective:
         set_key(experiment, "objective.name", objective)
     name = experiment.objective.name

@@ -24,7 +24,9 @@ TEXTS = ["ban", " ".join(WORDS[:17]), "kit den sun", "bat ."]
 def run_export(source, *texts):
     report = pretrain.convert(source, folder := source.with_name("onnx"), to="onnx")
     session = onnxruntime.InferenceSession(str(folder / "model.onnx"))
-    inputs = transformers.AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="np")
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(
+        *texts, padding=True, truncation=True, return_tensors="np"
+    )
     assert not report["missing"] and not list(folder.glob("*.safetensors"))
     assert all(str(path).encode() not in (folder / "model.onnx").read_bytes() for path in (ROOT, sys.prefix))
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, dict(inputs)), strict=True))
@@ -56,6 +58,7 @@ def test_a_model_with_a_head_gives_its_logits(tmp_path, family, head, fields):
 @pytest.mark.parametrize("options", [{}, {"pooling": "cls", "normalizes": False}])
 def test_an_embedding_model_gives_the_embeddings_of_sentence_transformers(tmp_path, options):
     source = write_sentence_transformer(tmp_path / "model", **options)
+    (source / "sentence_bert_config.json").write_text('{"max_seq_length": 12}')
     expected = SentenceTransformer(str(source), device="cpu").encode(TEXTS)
     np.testing.assert_allclose(run_export(source, TEXTS)["sentence_embedding"], expected, atol=1e-5)
 

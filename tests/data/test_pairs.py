@@ -26,6 +26,7 @@ def read(path, **options):
     [
         {"query": QUERY, "positive": POSITIVE, "negatives": NEGATIVES, "id": 1, "score": 0.9},
         {"Anchor": QUERY, "Positive": POSITIVE, "negative_1": NEGATIVES[0], "negative_2": NEGATIVES[1], "neg3": None},
+        {"Query": QUERY, "Positive": POSITIVE, "Hard Negative": NEGATIVES[0], "negative_passage 2": NEGATIVES[1]},
         {"query": QUERY, "pos": [POSITIVE], "neg": [*NEGATIVES, ""], "neg_scores": [1, 2]},
         {"query": QUERY, "positive_passages": TITLED, "negative_passages": [{"text": text} for text in NEGATIVES]},
         {"question": QUERY, "answers": ["Ann"], "positive_ctxs": TITLED, "hard_negative_ctxs": NEGATIVES},
@@ -41,11 +42,15 @@ def test_tables_give_them_too(tmp_path):
     table.to_csv(tmp_path / "lists.csv")
     table.to_parquet(tmp_path / "lists.parquet")
     table.assign(negatives=json.dumps(NEGATIVES)).to_csv(tmp_path / "excel.csv", sep=";", encoding="utf-8-sig")
-    for name in ("lists.csv", "lists.parquet", "excel.csv"):
+    table.assign(positive=[TITLED] * 2).to_csv(tmp_path / "objects.csv")
+    for name in ("lists.csv", "lists.parquet", "excel.csv", "objects.csv"):
         assert read(tmp_path / name) == EXPECTED
     (triples := tmp_path / "triples.tsv").write_text(f"{QUERY}\t{POSITIVE}\t{NEGATIVES[0]}\n" * 2)
     assert read(triples) == [row[:3] for row in EXPECTED]
     assert read(triples, text_column=2, target_column=1) == [[POSITIVE, QUERY]] * 2
+    triples.write_text(f"q1\t{QUERY}\t{POSITIVE}\nq2\t{QUERY}\t{POSITIVE}\n")
+    with pytest.raises(UserError, match=r"data\.text_column"):
+        read(triples)
     pandas.read_parquet(tmp_path / "lists.parquet").to_csv(tmp_path / "arrays.csv")
     with pytest.raises(UserError, match="list without commas"):
         read(tmp_path / "arrays.csv")
@@ -62,6 +67,9 @@ def test_a_title_is_a_query_and_each_positive_makes_a_pair(tmp_path):
     ("records", "message"),
     [
         ([{"sentence1": QUERY, "sentence2": POSITIVE, "label": 0}], "takes every pair as a match"),
+        ([{"query": QUERY, "passage": POSITIVE, "Relevant": 0}], "takes every pair as a match"),
+        ([{"sentence1": QUERY, "sentence2": POSITIVE, "similarity_score": 0.0}], "takes every pair as a match"),
+        ([{"query": QUERY, "positive": "[{'text': 'a'}\n {'text': 'b'}]"}], "list without commas"),
         ([{"question": QUERY, "answer": "Ann", "context": POSITIVE}], "could be in any of 'answer', 'context'"),
         ([{"text": POSITIVE}], r"(?s)no field for the query.*objective.pairs: spans"),
         ([{"query": QUERY, "positive": POSITIVE}, {"query": QUERY, "positive": " "}], "line 2: its positive is empty"),

@@ -73,6 +73,13 @@ def test_the_metrics_are_those_of_sentence_transformers(tmp_path, sets, monkeypa
     assert sets.ours(model, truncate_dim=8) == sets.theirs(model, truncate_dim=8) != sets.ours(model)
 
 
+def test_a_model_in_memory_is_scored_as_its_folder(tmp_path, sets):
+    folder = write_sentence_transformer(tmp_path / "model", "cls", prompts=PROMPTS, length=12)
+    assert sets.ours(transformers.AutoModel.from_pretrained(folder)) == sets.theirs(folder)
+    folder = write_encoder(tmp_path / "masked", auto=transformers.AutoModelForMaskedLM)
+    assert sets.ours(transformers.AutoModelForMaskedLM.from_pretrained(folder)) == sets.theirs(folder)
+
+
 def test_a_model_with_a_head_is_scored_by_its_mean_states(tmp_path, sets, capsys):
     model = write_encoder(tmp_path / "model", "modernbert", transformers.AutoModelForMaskedLM)
     assert main(["evaluate", str(model), *sets.flags, "--json"]) == 0
@@ -113,7 +120,8 @@ def test_two_ranks_on_zero_3_give_the_same(tmp_path, sets):
 def test_grades_are_gains_and_a_query_does_not_retrieve_itself(tmp_path):
     """Worked out by hand. A copy of the query is the best hit of any model."""
     documents = {"q": "ban bat", "copy": "ban bat", "other": "kit"}
-    write_records(tmp_path / "corpus.jsonl", [{"_id": name, "text": text} for name, text in documents.items()])
+    corpus = [{"_id": name, "title": "kit" * (name == "q"), "text": text} for name, text in documents.items()]
+    write_records(tmp_path / "corpus.jsonl", corpus)
     write_records(tmp_path / "queries.jsonl", [{"_id": "q", "text": "ban bat"}])
     rows = [{"query-id": "q", "corpus-id": name, "score": n} for name, n in (("copy", 1), ("other", 3), ("gone", 2))]
     judgements = write_records(tmp_path / "qrels/dev.jsonl", rows)
@@ -129,9 +137,12 @@ def test_grades_are_gains_and_a_query_does_not_retrieve_itself(tmp_path):
         ("beir/qrels/test.tsv", None, "no files named qrels/test"),
         ("beir/qrels/test.tsv", "query-id\tcorpus-id\tscore\nq99\td1\t1\n", "the query 'q99'"),
         ("beir/qrels/test.tsv", "query-id\tcorpus-id\tscore\nq1\t1\t1\n", "no relevant document"),
-        ("beir/qrels/test.tsv", "query-id\tcorpus-id\tscore\nq1\td1\tyes\n", "not a number"),
+        ("beir/qrels/test.tsv", "query-id\tcorpus-id\tscore\nq1\td1\tyes\n", "Record 1 of .* not a number"),
+        ("beir/qrels/test.tsv", "query_id\tcorpus_id\tscore\nq1\td1\t1\n", "with the header query-id, corpus-id"),
         ("beir/corpus.jsonl", '{"_id": "d1", "text": "a"}\n' * 2, "the id 'd1' twice"),
-        ("beir/queries.jsonl", '{"id": "q1", "text": "a"}\n', "without _id"),
+        ("beir/queries.jsonl", '{"id": "q1", "text": "a"}\n', "Record 1 of .* has no _id"),
+        ("scored.jsonl", '{"sentence1": "a", "sentence2": "b", "score": 1, "label": 0}\n', "a label and a score"),
+        ("scored.jsonl", '{"sentence1": "a", "sentence2": "b", "x": 1, "y": 0}\n', "sentence1, sentence2 and score"),
         ("scored.jsonl", '{"text": "a b", "score": 1}\n', "fewer than two texts"),
         ("scored.jsonl", '{"sentence1": "a", "sentence2": "b", "score": 1}\n' * 2, "no two different scores"),
     ],

@@ -80,9 +80,10 @@ def test_the_loss_and_the_gradients_are_those_of_sentence_transformers(workspace
 
 def test_cached_gradients_are_exact_under_dropout(workspace, monkeypatch):
     """Both passes of a micro-batch must give the same embeddings, and different micro-batches get other masks."""
-    seen, real = {}, contrastive.pooled_states
+    seen, seeds, real = {}, set(), contrastive.pooled_states
 
     def pooled(model, batch, pooling):
+        seeds.add(torch.initial_seed())
         states = real(model, batch, pooling)
         seen.setdefault(tuple(batch.input_ids.tolist()), []).append(states.detach())
         return states
@@ -91,6 +92,7 @@ def test_cached_gradients_are_exact_under_dropout(workspace, monkeypatch):
     workspace.train(**on_pairs(workspace, model__overrides=SHAPE, steps=1, batch__micro_tokens=48))
     once, *twice = sorted(seen.values(), key=len)
     assert len(once) == 1 and len(twice) > 1 and all(torch.equal(*passes) for passes in twice)
+    assert len(seeds) == len(seen)
     with_dropout, _ = dict(seen), seen.clear()
     workspace.train("without", **on_pairs(workspace, steps=1, batch__micro_tokens=48))
     assert not any(torch.allclose(seen[ids][0], with_dropout[ids][0], atol=1e-3) for ids in seen)
@@ -121,6 +123,32 @@ def test_queries_that_share_their_positive_compete_only_with_the_other_classes(w
     workspace.train(**settings)
     workspace.train("unmasked", **settings, objective__mask_duplicates=False)
     assert workspace.series() + workspace.series("unmasked") == pytest.approx([math.log(9), math.log(12)])
+
+
+@pytest.mark.parametrize("prefixes", [{}, PREFIXES, {"objective__query_prefix": "sun sat "}])
+def test_a_query_is_no_negative_for_itself_whatever_the_prefixes(workspace, prefixes):
+    first, second, third = (" ".join(WORDS[start : start + 30]) for start in range(3))
+    records = [{"query": first, "positive": second}, {"query": second, "positive": third}]
+    workspace.train(**on_pairs(workspace, records, steps=1, batch__sequences=2, objective__scale=1e-6), **prefixes)
+    assert workspace.series() == [pytest.approx(math.log(2) / 2, rel=1e-4)]
+
+
+def test_the_length_fits_the_longest_text_and_a_shorter_one_gives_a_warning(workspace, caplog, capsys):
+    records = make_pairs(8, negatives=12)
+    for record in records[:2]:
+        record["negatives"][-1] = " ".join(WORDS[:1] * 150)
+    settings = on_pairs(workspace, records, objective__max_negatives=12)
+    settings["model__overrides"] = SHAPE | {"max_position_embeddings": 512}
+    assert load(workspace.train(**settings, data__max_length=None, steps=1).output / "model").max_seq_length == 152
+    assert "is cut" not in caplog.text + capsys.readouterr().err
+    data_of(workspace.experiment(**settings))
+    assert "About 25% of the pairs" in caplog.text + capsys.readouterr().err
+
+
+def test_filters_judge_the_positive(workspace):
+    records = [{"title": "ban", "text": " ".join(WORDS[:count])} for count in range(1, 7)]
+    settings = on_pairs(workspace, records, **PREFIXES, data__filters=[{"name": "length", "min_words": 3}])
+    assert len(data_of(workspace.experiment(**settings)).train_examples) == 4
 
 
 LAYOUTS = {
@@ -188,6 +216,8 @@ def test_a_model_that_would_embed_differently_here_is_refused(workspace):
     for name, options, message in (
         ("dense", {"more": [modules.Dense(16, 4)]}, "has the modules .*Dense"),
         ("max", {"pooling": "max"}, "pools by max"),
+        ("short", {"truncate_dim": 8}, "sets truncate_dim"),
+        ("distance", {"similarity_fn_name": "euclidean"}, "compares embeddings by euclidean"),
     ):
         start = write_sentence_transformer(workspace.folder / name, **options)
         with pytest.raises(UserError, match=message):
@@ -301,6 +331,7 @@ def test_a_plan_counts_the_second_forward_pass(workspace):
     ("more", "message"),
     [
         ({"batch__sequences": 1}, "other pairs of its batch"),
+        ({"batch__sequences": None, "batch__tokens": 30}, "other pairs of its batch"),
         ({"objective__matryoshka_dims": [32]}, "has 32, but an embedding has 16"),
         ({"objective__one_source_per_batch": True}, "data.train is one source"),
         ({"objective__one_source_per_batch": True, "data__temperature": 1, "batch__ramp": 2}, "fixed number"),

@@ -33,6 +33,8 @@ from pretrain.tokenization.tokenizer import load_tokenizer
 
 GENERATOR = "generator"
 CLASSIFIER_FILE = "classifier.safetensors"
+# Without a connection, what the cache holds is all that there is.
+_LENIENT = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _GENERATION = "generation_config.json"
 _ATTACHMENTS = (_GENERATION, TARGET_TOKENIZER)
@@ -89,9 +91,7 @@ def local_folder(name: str) -> Path:
     """For a hub id, the folder in the hub's cache, with the weights and all that goes with them."""
     if Path(name).is_dir():
         return Path(name)
-    # Without a connection, what the cache holds is all that there is.
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    fetch = functools.partial(cached_file, name, **lenient)
+    fetch = functools.partial(cached_file, name, **_LENIENT)
 
     def fetch_weights(prefix: str) -> None:
         if weights := next(filter(None, (fetch(prefix + file) for file in _WEIGHTS)), None):
@@ -111,6 +111,15 @@ def local_folder(name: str) -> Path:
     except Exception as error:  # the hub client has many errors of its own
         raise UserError(f"{name} is no local path, and the hub says: {brief(error)}", "Check the name.") from error
     return folder
+
+
+def embedding_folder(name: str) -> Path | None:
+    """The folder of a sentence-transformers model. For any other, no weights are downloaded."""
+    try:
+        has_modules = cached_file(name, carried_files.MODULES, **_LENIENT)
+    except (OSError, ValueError):  # a model in memory may name a folder that is gone
+        return None
+    return local_folder(name) if has_modules else None
 
 
 def _shards(weights: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """`model.onnx` with its tokenizer, for any batch size and length. ONNX Runtime must reproduce PyTorch's results."""
 
+import json
 import logging
 import shutil
 import warnings
@@ -22,6 +23,7 @@ from pretrain.models.building import max_positions
 from pretrain.models.embedding import Embedding
 from pretrain.models.subclasses import is_bare
 from pretrain.storage.shipped import optional_library
+from pretrain.storage.text import read_json
 from pretrain.tokenization.fitting import takes_type_ids
 
 FILE = "model.onnx"
@@ -63,7 +65,11 @@ def write(model: StockModel, folder: Path, options: WriteOptions) -> dict[str, s
     loader: Any = transformers.AutoModelForMaskedLM if is_masked_lm else model.model_class
     stock = loader.from_pretrained(folder, dtype=torch.float32)
     has_pooling = is_bare(stock) and is_embedding_model(folder)
-    module = _Outputs(stock, read_embedding(folder, str(model.source.path)) if has_pooling else None).eval()
+    embedding = read_embedding(folder, str(model.source.path)) if has_pooling else None
+    if embedding and embedding.max_length and (file := folder / "tokenizer_config.json").is_file():
+        # Without sentence-transformers, only the tokenizer says where texts are cut.
+        file.write_text(json.dumps(read_json(file) | {"model_max_length": embedding.max_length}, indent=2))
+    module = _Outputs(stock, embedding).eval()
     with torch.no_grad(), torch.random.fork_rng([]):
         torch.manual_seed(0)
         has_segments = model.source.tokenizer is None or "token_type_ids" in model.source.tokenizer.model_input_names

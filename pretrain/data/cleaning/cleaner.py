@@ -52,8 +52,11 @@ class Cleaner:
             return
         for number, document in enumerate(_documents(passages), start=1):
             text, last = "".join(passage.text for passage in document), document[-1]
+            judged = text.replace(WORD_BREAK, " ")
+            if reading.options.label_kind == "pairs":  # a query or a title is too short to judge
+                judged = str(last.target).partition(WORD_BREAK)[0].removeprefix(reading.options.prefixes[1])
             try:
-                if self._judges and not self._passes(text.replace(WORD_BREAK, " "), last):
+                if self._judges and not self._passes(judged, last):
                     continue
             except BadRecord as bad:
                 raise reading.error(f"document {number + skipped():,}", str(bad), bad.remedy) from None

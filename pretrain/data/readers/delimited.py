@@ -215,7 +215,9 @@ def _implied_names(tables: list[_Table], options: ReadOptions) -> list[str] | No
         return None if has_words else ["label", "text", "text_b"][: len(cells)]
     if options.label_kind == "pairs":  # as MS MARCO's triples. Three columns with a score are no such file
         has_texts = len(cells) in (2, 3) and all(map(is_prose, cells[1:])) and not _NUMBER.fullmatch(cells[0])
-        is_data = has_texts and _text_names(options).isdisjoint(map(plain, cells))
+        firsts = [t.names[0].strip() for t in tables if t.delimiter == tables[0].delimiter and t.names]
+        may_be_ids = all(cell.isascii() and " " not in cell for cell in firsts)
+        is_data = has_texts and not may_be_ids and _text_names(options).isdisjoint(map(plain, cells))
         return ["query", "positive", "negative"][: len(cells)] if is_data else None
     if options.needs_column == "target" and len(cells) == 2 and plain(cells[1]) not in columns.TARGET_NAMES:
         # Two bare names, such as `en` and `de`, are a header.

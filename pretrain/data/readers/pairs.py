@@ -28,9 +28,9 @@ _POSITIVE_NAMES = (
     ["question2", "sentence2", "text2", "hypothesis"],
     ["document", "passage", "context", "answer", "response", "text", "body", "content", "abstract"],
 )
-_NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_?\d+|_passages|_ctxs)?")
-_JUDGEMENTS = ("label", "labels", "gold_label", "is_duplicate", "score", "relevance")
-_WRITTEN_LIST = re.compile(r"""\[\s*((["']).*["']\s*)?\]""", re.DOTALL)
+_NEGATIVE = re.compile(r"(hard[ _-]?)?neg(ative)?s?([ _-]?(passage|ctx|doc|document|text|sentence)s?)?([ _-]?\d+)?")
+_JUDGEMENT = re.compile(r"is[ _-].*|(?!pos|neg).*(label|score|relevan|similar|related).*")
+_WRITTEN_LIST = re.compile(r"""\[\s*(["'].*["']\s*|\{\s*["'].*\}\s*)?\]""", re.DOTALL)
 
 Record = Mapping[str, Any]
 
@@ -86,7 +86,7 @@ def _choose(record: Record, options: ReadOptions) -> _Columns:
     query = _role(record, options.text_column, QUERY_NAMES, "data.text_column", "query")
     rest = [name for name in record if name != query]
     positive = _role(rest, options.target_column, _POSITIVE_NAMES, "data.target_column", "positive")
-    judgements = [name for name in record if plain(name) in _JUDGEMENTS]
+    judgements = [name for name in record if name not in (query, positive) and _JUDGEMENT.fullmatch(plain(name))]
     is_certain = options.target_column or plain(query) == "title" or plain(positive) in _POSITIVE_NAMES[0]
     if judgements and not is_certain:
         raise BadRecord(
@@ -133,10 +133,13 @@ def _list_in_cell(cell: str, name: str) -> Any:
     """A table holds a list as JSON or, if pandas wrote it, as Python prints it."""
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
+    # NumPy prints no commas, and Python would join its texts into one.
+    no_commas = BadRecord(f"{name[:30]!r} looks like a list without commas", "Write it as JSON, or use Parquet.")
     with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
         items = getattr(ast.parse(cell, mode="eval").body, "elts", [])
-        # NumPy prints no commas, and Python would join its texts into one.
         if len(items) == 1 and re.search(r"""["']\s+["']""", cell):
-            raise BadRecord(f"{name[:30]!r} looks like a list without commas", "Write it as JSON, or use Parquet.")
+            raise no_commas
         return ast.literal_eval(cell)
+    if re.search(r"\}\s+\{", cell):
+        raise no_commas
     return cell

@@ -94,7 +94,8 @@ class Contrastive(Objective):
 
     def longest_text(self) -> Text:
         tokens = super().longest_text().ids[self.vocabulary.has_start : -1]
-        return TextGroup.of(self.vocabulary, [tokens] * (2 + self.config.max_negatives * self._has_negatives))
+        texts = [tokens] * (2 + self.config.max_negatives * self._has_negatives)
+        return TextGroup.of(self.vocabulary, texts, texts)
 
     def summed_loss(self, term: str, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         parts = self.step_losses(term, logits, labels.cpu(), slice(0, len(labels)))

@@ -30,10 +30,9 @@ class TextGroup(Text):
     """A hash for each. Those with the same one are no negatives for each other."""
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary, texts: Sequence[np.ndarray], contents: Sequence[int] = ()) -> "TextGroup":
-        sequences = [wrap(vocabulary, text) for text in texts]
-        lengths, contents = tuple(map(len, sequences)), tuple(contents or map(_hashed, sequences))
-        return cls(np.concatenate(sequences), lengths=lengths, contents=contents)
+    def of(cls, vocabulary: Vocabulary, texts: Sequence[np.ndarray], contents: Sequence[np.ndarray]) -> "TextGroup":
+        sequences, hashes = [wrap(vocabulary, text) for text in texts], tuple(map(_hashed, contents))
+        return cls(np.concatenate(sequences), lengths=tuple(map(len, sequences)), contents=hashes)
 
 
 class PairConsumer(TextConsumer, Protocol):
@@ -54,18 +53,29 @@ class PairTexts(Texts):
                 f"The data was tokenized for {shard.made_for or 'another objective'}, but this run is {wanted}.",
                 "Name the files of pairs, or prepare them again with this experiment.",
             )
-        self._width = objective.max_length - 1 - objective.vocabulary.has_start
+        specials = 1 + objective.vocabulary.has_start
+        self._width = objective.max_length - specials
         sample = np.unique(np.linspace(0, len(self) - 1, min(len(self), 256)).astype(int))
-        self.tokens_per_epoch = len(self) * float(self.lengths(sample, 0 * sample).mean()) if len(self) else 0
+        sampled = [np.array(list(map(len, self._texts(index, 0)))) for index in sample.tolist()]
+        tokens = sum(int((np.minimum(lengths, self._width) + specials).sum()) for lengths in sampled)
+        self.tokens_per_epoch = len(self) * tokens / max(1, len(sampled))
+        self.cut_share = sum(lengths.max() > self._width for lengths in sampled) / max(1, len(sampled))
+        """The fraction of the records that have a truncated text, in a sample."""
 
     def get(self, index: int, epoch: int) -> Text:
+        texts, (of_query, of_document) = self._texts(index, epoch), map(len, self.objective.prefix_ids)
+        # A text is the same as a query and as a document, whatever their prefixes.
+        room, starts = max(1, self._width - max(of_query, of_document)), [of_query] + [of_document] * (len(texts) - 1)
+        contents = [text[start : start + room] for text, start in zip(texts, starts, strict=True)]
+        return TextGroup.of(self.objective.vocabulary, [text[: self._width] for text in texts], contents)
+
+    def _texts(self, index: int, epoch: int) -> list[np.ndarray]:
         (shard, record), objective = self.corpus.locate(index), self.objective
         positive, *negatives = documents_in(shard.record(record, TARGET), objective.vocabulary.sep_id)
         if len(negatives) > (most := objective.config.max_negatives):
             key = keys_of("negatives", self.seed, np.array([index]), np.array([epoch]))
             negatives = [negatives[number] for number in draw(key, np.arange(len(negatives))).argsort()[:most]]
-        texts = (shard.record(record), positive, *negatives)
-        return TextGroup.of(objective.vocabulary, [text[: self._width] for text in texts])
+        return [shard.record(record), positive, *negatives]
 
 
 class SpanPairTexts(Texts):
@@ -100,8 +110,8 @@ class SpanPairTexts(Texts):
     def _pair(self, window: list[int], begins: list[int], ends: list[int]) -> Text:
         tokens, sides = self.corpus.tokens(*window), zip(self.objective.prefix_ids, begins, ends, strict=True)
         texts = [np.concatenate([np.array(prefix, np.int64), tokens[begin:end]]) for prefix, begin, end in sides]
-        return TextGroup.of(self.objective.vocabulary, texts, [_hashed(tokens.astype(np.int64))] * 2)
+        return TextGroup.of(self.objective.vocabulary, texts, [tokens] * 2)
 
 
 def _hashed(ids: np.ndarray) -> int:
-    return int.from_bytes(hashlib.blake2b(ids.tobytes(), digest_size=8).digest(), signed=True)
+    return int.from_bytes(hashlib.blake2b(ids.astype(np.int64).tobytes(), digest_size=8).digest(), signed=True)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from pretrain.build.embedding_sets import EmbeddingSets, read_retrieval, read_similarity, retrieval_files
 from pretrain.config.experiment import as_list
+from pretrain.config.objective_settings import EMBEDDING_KEYS
 from pretrain.conversion.carried_files import read_carried_files
 from pretrain.errors import UserError
 from pretrain.evaluation.embedding_request import evaluate_embeddings
@@ -20,7 +21,6 @@ from pretrain.storage.cache import digest
 from pretrain.trials.trial import Trial
 
 _DATA_KEYS = ("max_length", "text_column", "target_column", "label_column")
-_OBJECTIVE_KEYS = ("pooling", "query_prefix", "document_prefix")
 
 
 @dataclass(kw_only=True)
@@ -30,7 +30,7 @@ class _EmbeddingTask(SuiteTask):
 
     def prepare(self, split: Split) -> None:
         given, self.experiment = self.experiment.objective, without_training(self.experiment, *_DATA_KEYS)
-        own = {key: getattr(given, key) for key in _OBJECTIVE_KEYS}
+        own = {key: getattr(given, key) for key in EMBEDDING_KEYS}
         self.experiment.objective = replace(self.experiment.objective, name="contrastive", **own)
         self.sets = self.read(split)
 
