@@ -12,6 +12,8 @@ from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
+import yaml
+
 from pretrain.errors import UserError
 
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -30,6 +32,10 @@ class Unquoted(str):
 
 class Unchosen(str):
     """A default that can be told from the user's choice of the same value."""
+
+
+for _dumper in (yaml.SafeDumper, yaml.Dumper):  # users dump their experiments, and PyYAML goes by the exact type
+    _dumper.add_representer(Unchosen, lambda dumper, value: dumper.represent_str(str(value)))
 
 
 class _Mismatch(Exception):

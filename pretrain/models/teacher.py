@@ -43,7 +43,7 @@ class Teacher(PackedModel):
         device, dtype = output.device, output.dtype
         if output.is_meta:  # memory is being measured, and that counts these weights too
             on_meta = substituted(
-                self, lambda p: output.new_empty(p.shape), lambda buffer: torch.empty_like(buffer, device=device)
+                self, lambda p: output.new_empty(p.shape), lambda b: output.new_empty(b.shape, dtype=b.dtype)
             )
             with torch.no_grad(), on_meta:
                 yield
