@@ -1,6 +1,6 @@
 """Students of bert-base-uncased, beside the same student trained by masked LM alone, and beside compression.
 
-    python -m benchmarks.distillation FOLDER [--steps 400]
+    python -m benchmarks.distillation FOLDER [--steps 250]
 
 It trains and scores what FOLDER lacks. Times are CPU time, so that they hold on a busy machine.
 """
@@ -24,9 +24,10 @@ COMMON = {
     "checkpoint.every": 0,
     "log_every": 1,
 }
-STUDENT = {"model.name": "bert-mini", "tokenizer.name": TEACHER, "optimizer.name": "muon", "optimizer.lr": 2e-3}
+# From random weights, a student needs far more steps than a CPU gives it. Both shapes have 21M weights in their layers.
+STUDENT = {"model.name": TEACHER, "model.layers": [0, 5, 11]}
 DISTILLED = STUDENT | {"objective.name": "distill", "teacher.name": TEACHER}
-COMPRESSED = {"model.name": TEACHER, "compress.width": 256, "compress.strategy": "head", "optimizer.lr": 3e-4}
+COMPRESSED = {"model.name": TEACHER, "compress.width": 384, "compress.strategy": "head", "optimizer.lr": 3e-4}
 
 
 class Clock(pretrain.Callback):
@@ -51,8 +52,8 @@ def train(run: Path, steps: int, settings: dict[str, Any]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--compress_steps", type=int, default=40, help="Each takes as long as many of a student's.")
+    parser.add_argument("--steps", type=int, default=250)
+    parser.add_argument("--compress_steps", type=int, default=36, help="Each takes as long as many of a student's.")
     options = parser.parse_args()
     folder, steps = options.folder, options.steps
 

@@ -1,5 +1,6 @@
 # The tasks on which benchmarks/distillation.py scores its students.
 seeds: 3
+learning_rates: [2.0e-4]
 tasks:
   banking77:
     train: ../../shared/data/labelled/banking77_train.jsonl
