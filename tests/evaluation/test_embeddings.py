@@ -14,6 +14,7 @@ from pretrain import UserError
 from pretrain.evaluation import embeddings
 from pretrain.main import main
 from tests.support.embeddings import (
+    PROMPTS,
     make_pairs,
     write_encoder,
     write_records,
@@ -24,8 +25,6 @@ from tests.support.embeddings import (
 from tests.support.processes import Job
 
 pytestmark = pytest.mark.slow
-
-PROMPTS = {"query": "ban ", "document": "kit den "}
 
 
 class Sets:

@@ -22,6 +22,7 @@ from pretrain.objectives.builtin import contrastive
 from tests.support.embeddings import (
     LOADED,
     PLAIN_STEPS,
+    PROMPTS,
     make_pairs,
     write_encoder,
     write_records,
@@ -34,7 +35,6 @@ from tests.support.workspace import SHAPE, WORDS, StopAfter, engine_json
 
 pytestmark = pytest.mark.slow
 
-PROMPTS = {"query": "ban ", "document": "kit den "}
 PREFIXES = {"objective__query_prefix": PROMPTS["query"], "objective__document_prefix": PROMPTS["document"]}
 
 

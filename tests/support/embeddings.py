@@ -8,6 +8,7 @@ import transformers
 
 from tests.support.workspace import NO_DROPOUT, PIECES, SHAPE, WORDS
 
+PROMPTS = {"query": "ban ", "document": "kit den "}
 LOADED = {"model__overrides": {}, "tokenizer__name": None}
 PLAIN_STEPS = {"optimizer__name": "sgd", "optimizer__weight_decay": 0, "schedule__name": "constant"}
 

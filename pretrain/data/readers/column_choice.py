@@ -129,6 +129,16 @@ def plain(name: object) -> str:
     return str(name).strip().casefold()
 
 
+def field_like(record: Collection[str], column: str) -> str:
+    """A record's own spelling of a column that other records have."""
+    if column in record:
+        return column
+    for name in record:
+        if plain(name) == plain(column):
+            return name
+    raise BadRecord(f"no field {listed([column])}, which other records have")
+
+
 def listed(names: Iterable[str]) -> str:
     """Names for a message. What was taken for a header may be corpus text, which must not reach a log."""
     names = list(names)

@@ -12,6 +12,7 @@ from pretrain.data.readers.column_choice import (
     Columns,
     Survey,
     choose,
+    field_like,
     is_settled,
     label_among,
     listed,
@@ -152,7 +153,7 @@ def _surveyed(
 
 def _values(record: Mapping[str, Any], columns: Columns, options: ReadOptions) -> tuple[str, str | None, str | None]:
     """The text, the second text and the label."""
-    name, target, label = (one if not one or one in record else _alike(record, one) for one in columns[:3])
+    name, target, label = (one and field_like(record, one) for one in columns[:3])
     assert name is not None
     answer = None
     if label and options.label_kind == "tags":
@@ -165,13 +166,6 @@ def _values(record: Mapping[str, Any], columns: Columns, options: ReadOptions) -
         elif label:
             answer = _LABEL_READERS.get(str(options.label_kind), class_in)(record, label)
     return text, document_in(record, target) if target else "" if options.has_targets else None, answer
-
-
-def _alike(record: Mapping[str, Any], column: str) -> str:
-    for name in record:
-        if plain(name) == plain(column):
-            return name
-    raise BadRecord(f"no field {listed([column])}, which other records have")
 
 
 def tagged(words: Sequence[str], tags: Sequence[str]) -> tuple[str, str]:

@@ -17,7 +17,7 @@ from pretrain.data.readers.base import (
     ReadOptions,
     passages_of,
 )
-from pretrain.data.readers.column_choice import listed, named, plain
+from pretrain.data.readers.column_choice import field_like, listed, named, plain
 from pretrain.data.readers.text_values import document_in
 from pretrain.errors import DataSettingNeeded
 
@@ -65,8 +65,8 @@ def pairs(
             columns = _choose(record, options)
             reading.details += [f"query in {columns.query[:30]!r}", f"positive in {columns.positive[:30]!r}"]
             reading.details.append(f"hard negatives in {listed(negatives)}" if negatives else "no hard negatives")
-        query = document_in(record, _field(record, columns.query))
-        positives = _texts(record[_field(record, columns.positive)], columns.positive)
+        query = document_in(record, field_like(record, columns.query))
+        positives = _texts(record[field_like(record, columns.positive)], columns.positive)
         if not (query.strip() and positives):
             raise BadRecord(f"its {'positive' if positives == [] else 'query'} is empty")
         others = [document_prefix + text for name in negatives for text in _texts(record[name], name)]
@@ -106,14 +106,6 @@ def _role(names: Collection[str], wanted: str | int | None, likely: Sequence[lis
     if not found:
         raise BadRecord(f"no field for the {role} (it has {listed(names)})", NAME_THE_PAIRS, DataSettingNeeded)
     return found[0]
-
-
-def _field(record: Record, column: str) -> str:
-    if column in record:
-        return column
-    for name in (name for name in record if plain(name) == plain(column)):
-        return name
-    raise BadRecord(f"no field {listed([column])}, which other records have")
 
 
 def _texts(value: Any, name: str) -> list[str]:
