@@ -40,8 +40,8 @@ class ModelConfig(Section):
     """Fields of the transformers config to override."""
     layers: list[int] | None = None
     """Keep only these layers of a pretrained model, counted from 0, as in [0, 2, 4, 7, 9, 11]. Default: all."""
-    attention: Literal["auto", "flash", "efficient", "sdpa", "plain"] = "auto"
-    """The attention kernel. flash and efficient need CUDA."""
+    attention: Literal["auto", "triton", "flash", "efficient", "sdpa", "plain"] = "auto"
+    """The attention kernel. triton, flash and efficient need CUDA."""
     deep_init: bool = False
     """Scale the initial weights of the output projections by 1/sqrt(2N), for a model of N layers."""
     activation_checkpointing: bool = False

@@ -15,6 +15,7 @@ from pretrain.engine.settings import DTYPE_NAMES
 from pretrain.models.attention.kernels import KERNELS
 from pretrain.models.attention.selection import find_fault
 from pretrain.models.batch import PackedBatch
+from pretrain.models.optimized import cuda
 from pretrain.objectives.scoring import ModelWithLoss
 from pretrain.tokenization.tokenizer import Vocabulary, load_tokenizer
 
@@ -41,7 +42,8 @@ def supported_kernels(device: torch.device) -> dict[str, list[torch.dtype]]:
     if device.type == "cpu":
         return {"sdpa": dtypes}
     # Flash attention came with Ampere, as bf16 did.
-    return ({"flash": dtypes[1:]} if torch.bfloat16 in dtypes else {}) | {"efficient": dtypes, "sdpa": dtypes}
+    newer = [*["triton"] * cuda.are_available(), "flash"] if torch.bfloat16 in dtypes else []
+    return dict.fromkeys(newer, dtypes[1:]) | {"efficient": dtypes, "sdpa": dtypes}
 
 
 def check_kernel(name: str, dtypes: list[torch.dtype], device: torch.device) -> Outcome:

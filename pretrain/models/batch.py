@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -52,6 +52,22 @@ class Boundaries:
     def runs(self) -> list[tuple[int, int]]:
         """Neighbours of equal length, as (count, length): each run is a plain batch without padding."""
         return [(len(list(run)), length) for length, run in itertools.groupby(self.lengths)]
+
+    def tiles(self, size: int) -> torch.Tensor:
+        """[tiles, 3], int32: for every `size` tokens of a sequence, its start and length, and the tile's position."""
+        if size not in self._tiles:
+            lengths = np.array(self.lengths)
+            counts = -(-lengths // size)
+            starts, own_lengths, firsts = np.repeat(
+                [lengths.cumsum() - lengths, lengths, counts.cumsum() - counts], counts, 1
+            )
+            table = np.stack([starts, own_lengths, (np.arange(len(firsts)) - firsts) * size], 1)
+            self._tiles[size] = _moved(torch.from_numpy(table.astype(np.int32)), self.offsets.device)
+        return self._tiles[size]
+
+    @cached_property
+    def _tiles(self) -> dict[int, torch.Tensor]:
+        return {}
 
     def reach(self, sliding_window: int | None) -> int | None:
         """How far a token attends to either side, if that limits any. transformers counts the token in its window."""
@@ -107,9 +123,7 @@ class PackedBatch:
         return replace(self, boundaries=replace(self.boundaries, prefixes=self.first_segments))
 
     def to(self, device: torch.device) -> "PackedBatch":
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
-
+        move = partial(_moved, device=device)
         return replace(
             self,
             input_ids=move(self.input_ids),
@@ -126,6 +140,10 @@ def concatenate(arrays: Sequence[np.ndarray]) -> torch.Tensor:
     # An empty list is float64 to NumPy, so that shape and dtype say nothing about the labels.
     typed = [array for array in map(np.asarray, arrays) if array.shape != (0,) or array.dtype != np.float64]
     return _tensor(np.concatenate([array for array in typed if len(array)] or typed[:1] or [np.empty(0, np.int64)]))
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

@@ -137,7 +137,8 @@ class PackedModel(torch.nn.Module):
     def _packed(self, batch: PackedBatch) -> tuple[dict[str, Any], None]:
         inputs = self._inputs(batch) | {"position_ids": batch.position_ids + self._first_position}
         attention = {"packed_boundaries": batch.boundaries, "packed_kernel": KERNELS[self.kernel]}
-        attention["packed_optimized"] = "attention" in self.optimizations and self._wanted_kernel == "sdpa"
+        is_fused_on_cpu = "attention" in self.optimizations and self._wanted_kernel == "sdpa"
+        attention["packed_optimized"] = is_fused_on_cpu or self.kernel == "triton"
         return {name: tensor[None] for name, tensor in inputs.items()} | attention, None
 
     def _padded(self, batch: PackedBatch, prefix: str = "") -> tuple[dict[str, Any], torch.Tensor]:
@@ -162,7 +163,8 @@ class PackedModel(torch.nn.Module):
             else:
                 reference = StockReference(stock, vocabulary, **self._constants)
                 self._choose_packing(reference, should_pack)
-            names = [n for n, row in OPTIMIZATIONS.items() if self.optimized and row.suits(self.device, self.is_packed)]
+            situation = self.device, self.is_packed, reference is None
+            names = [name for name, row in OPTIMIZATIONS.items() if self.optimized and row.suits(*situation)]
             if names and self._try_optimizations(names, reference):
                 for name in names:  # one at a time, to find those at fault
                     if fault := self._try_optimizations([name], reference):

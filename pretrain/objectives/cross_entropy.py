@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from pretrain.models.optimized import cpu
+from pretrain.models.optimized import cpu, cuda
 from pretrain.models.optimized.filler import IGNORED
 
 # Logits that are turned into fp32 at a time. On a CPU they stay in its cache.
 _CPU_BLOCK, _GPU_BLOCK = 1 << 19, 1 << 26
+_KERNEL_BLOCK = 4096
 
 
 def summed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor, fused: bool = True) -> torch.Tensor:
     if fused and len(labels) and logits.dim() == 2 and labels.shape == logits.shape[:1] and labels.dtype == torch.int64:
         if cpu.takes(logits):
             return _CpuCrossEntropy.apply(logits, labels)
-        # In fp16, small probabilities would vanish before the loss scale reaches them.
-        if logits.requires_grad and logits.dtype != torch.float16 and not logits.is_cpu:
+        if cuda.takes(logits):
             return _GpuCrossEntropy.apply(logits, labels)
     losses = [functional.cross_entropy(rows.float(), part, reduction="sum") for rows, part in _blocks(logits, labels)]
     return torch.stack(losses).sum()
@@ -60,25 +60,25 @@ class _CpuCrossEntropy(torch.autograd.Function):
 
 
 class _GpuCrossEntropy(torch.autograd.Function):
-    """One softmax gives the loss and its gradient, in the logits' precision. The backward pass only scales that."""
-
     @staticmethod
     def forward(ctx: Any, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        ctx.gradient, ctx.is_counted = logits.new_empty(logits.shape), (labels != IGNORED)[:, None]
-        columns, found = labels[:, None] * ctx.is_counted, []
-        for block, targets, gradient in _blocks(logits, columns, ctx.gradient):
-            logarithms = block.log_softmax(1, dtype=torch.float32)
-            found.append(logarithms.gather(1, targets))
-            gradient.copy_(logarithms.exp_())
-        of_labels = torch.cat(found)
-        ctx.gradient.scatter_(1, columns, (of_labels.exp() - 1).to(logits.dtype))
-        return -(of_labels * ctx.is_counted).sum()
+        count, size = logits.shape
+        if logits.stride(1) != 1 or logits.stride(0) < size:  # the rows of a padded vocabulary need no copy
+            logits = logits.clone(memory_format=torch.contiguous_format)
+        statistics, is_counted = logits.new_empty(count, 2, dtype=torch.float32), labels != IGNORED
+        cuda.run("cross_entropy.log_sums", (count,), logits, statistics, size, logits.stride(0), _KERNEL_BLOCK)
+        ctx.save_for_backward(logits, labels.contiguous(), statistics, is_counted)
+        of_labels = logits.gather(1, (labels * is_counted)[:, None])[:, 0]  # which refuses a label that is no class
+        return torch.where(is_counted, statistics[:, 0] - of_labels + statistics[:, 1], 0).sum()
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        gradient = ctx.gradient
-        del ctx.gradient
-        return gradient.mul_(gradients[0] * ctx.is_counted), None  # a factor with dimensions stays in fp32
+        logits, labels, statistics, is_counted = ctx.saved_tensors
+        (count, size), stride = logits.shape, logits.stride(0)
+        result, grid = logits.new_empty(count, stride), (count, cuda.blocks(size, _KERNEL_BLOCK))
+        tensors = logits, labels, statistics, gradients[0] * is_counted, result
+        cuda.run("cross_entropy.backward", grid, *tensors, size, stride, _KERNEL_BLOCK)
+        return result[:, :size], None
 
 
 def _blocks(logits: torch.Tensor, *others: torch.Tensor) -> "zip[tuple[torch.Tensor, ...]]":

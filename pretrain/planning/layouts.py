@@ -128,7 +128,9 @@ class Layouts:
             return self.experiment.model.attention
         if self.machine.ranks.device.type != "cuda":
             return "sdpa"
-        return "flash" if self.machine.fastest == torch.bfloat16 and dtype != torch.float32 else "efficient"
+        if self.machine.fastest != torch.bfloat16 or dtype == torch.float32:
+            return "efficient"
+        return "triton" if self.experiment.model.optimized else "flash"
 
 
 def _sent_per_parameter(settings: EngineSettings, num_ranks: int, accumulation: int) -> float:

@@ -39,7 +39,7 @@ def test_the_check_passes_right_kernels_and_fails_wrong_ones(dtype):
     assert "backward" in find_fault(with_other_dropout_in_backward, CPU, dtype, 16)
 
 
-@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+@pytest.mark.parametrize("kernel", ["triton", "flash", "efficient"])
 def test_forcing_a_cuda_kernel_on_a_cpu_is_refused(kernel):
     with pytest.raises(UserError, match=f"{kernel} does not work on cpu"):
         choose_kernel(kernel, CPU, torch.float32, 64)
@@ -56,7 +56,9 @@ def test_the_cuda_calls_fit_their_operators(options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kernel", "dtype"), [("flash", torch.bfloat16), ("efficient", torch.float32)])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("triton", torch.bfloat16), ("flash", torch.bfloat16), ("efficient", torch.float32)]
+)
 def test_the_cuda_kernels_equal_the_plain_one(kernel, dtype):
     assert find_fault(KERNELS[kernel], torch.device("cuda"), dtype, 64) is None
 

@@ -15,7 +15,7 @@ from pretrain.models.optimized import linear
 from pretrain.models.optimized.filler import filler_for
 from pretrain.models.optimized.linear import OneDnnLinear, PaddedLinear
 from pretrain.models.packed import PackedModel
-from pretrain.objectives.cross_entropy import _GpuCrossEntropy, count_hits, summed_cross_entropy
+from pretrain.objectives.cross_entropy import count_hits, summed_cross_entropy
 from tests.support.objectives import small
 from tests.support.reference import padded
 from tests.support.scorers import VOCABULARY, make_examples, make_model_with_loss, mean_loss
@@ -36,21 +36,15 @@ def gradients_of(model):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("function", "dtype"),
-    [
-        *((summed_cross_entropy, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)),
-        *((_GpuCrossEntropy.apply, dtype) for dtype in (torch.float32, torch.bfloat16)),
-    ],
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("spread", [1, 300], ids=["usual", "probabilities underflow"])
-def test_cross_entropy_over_several_blocks_equals_pytorchs(device, function, dtype, spread):
+def test_cross_entropy_over_several_blocks_equals_pytorchs(device, dtype, spread):
     logits = (noise(40, 30_522) * spread).to(device, dtype)
     labels = torch.arange(40, device=device) * 7
     labels[5] = -100
     logits[0, 0] = logits[0].max() + 9  # a sure answer, whose small gradient must not be rounded away
     ours, theirs = logits.clone().requires_grad_(), logits.clone().requires_grad_()
-    losses = function(ours, labels), functional.cross_entropy(theirs.float(), labels, reduction="sum")
+    losses = summed_cross_entropy(ours, labels), functional.cross_entropy(theirs.float(), labels, reduction="sum")
     (sum(losses) * 0.37).backward()
     assert torch.equal(ours, logits)
     torch.testing.assert_close(*losses, rtol=1e-6, atol=0)

@@ -35,6 +35,8 @@ class LikeDevice(TorchFunctionMode):
                 return torch.autograd.backward([get_gradient_edge(args[0])], [torch.ones_like(args[0])])
         if self._is_cpu and function == torch.Tensor.is_cpu.__get__:  # type: ignore[attr-defined]
             return True
+        if not self._is_cpu and function == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+            return args[0].is_meta
         if self._autocast and name in _AUTOCAST_TO_HALF:
             args, kwargs = _cast((args, kwargs), self._autocast)
         elif self._autocast and not self._is_cpu and name in _CUDA_AUTOCAST_TO_FP32:

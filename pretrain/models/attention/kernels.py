@@ -15,10 +15,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from pretrain.models.batch import Boundaries
 from pretrain.models.optimized import cpu
 from pretrain.models.optimized.attention import CpuAttention, Options
+from pretrain.models.optimized.cuda import attention as gpu_attention
 
 IMPLEMENTATION = "pretrain_packed"
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Boundaries, Options], torch.Tensor]
+
+
+def triton(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
+    """Our own kernel for GPUs."""
+    if gpu_attention.takes(q, rows) and q.shape == k.shape == v.shape:
+        return gpu_attention.CudaAttention.apply(rows, options, None, q, k, v)
+    return flash(q, k, v, rows, options)
 
 
 def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
@@ -70,7 +78,7 @@ def plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, o
     return _batched_by_length(attend, q, k, v, rows, options)
 
 
-KERNELS: dict[str, Kernel] = {"flash": flash, "efficient": efficient, "sdpa": sdpa, "plain": plain}
+KERNELS: dict[str, Kernel] = {"triton": triton, "flash": flash, "efficient": efficient, "sdpa": sdpa, "plain": plain}
 
 
 def without_cudnn_attention() -> Any:

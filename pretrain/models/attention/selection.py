@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from pretrain.errors import UserError, brief
-from pretrain.models.attention.kernels import KERNELS, Kernel, Options, plain, without_cudnn_attention
+from pretrain.models.attention.kernels import KERNELS, Kernel, Options, plain, triton, without_cudnn_attention
 from pretrain.models.batch import Boundaries
 from pretrain.models.comparison import TOLERANCES, all_close, noise, output_and_gradients, output_gradient
+from pretrain.models.optimized import cuda
+from pretrain.models.optimized.cuda.attention import HEAD_SIZES, CudaAttention, takes
 
-_LENGTHS = (70, 33, 33, 2)
+_LENGTHS = (150, 33, 33, 2)  # the first is more than a GPU's tile
 
 log = logging.getLogger(__name__)
 
@@ -18,23 +20,25 @@ log = logging.getLogger(__name__)
 def choose_kernel(
     setting: str, device: torch.device, dtype: torch.dtype, head_size: int, optimized: bool = True
 ) -> str:
-    for name in _candidates(device, dtype) if setting == "auto" else [setting]:
+    for name in _candidates(device, dtype, optimized and head_size in HEAD_SIZES) if setting == "auto" else [setting]:
         if not (fault := find_fault(KERNELS[name], device, dtype, head_size, optimized)):
             return name
         if setting != "auto":
             raise UserError(
                 f"model.attention: {setting} does not work on {device.type} in {dtype}: {fault}",
-                "Set model.attention: auto. flash needs CUDA, Ampere or newer, and bf16 or fp16; efficient needs CUDA.",
+                "Set model.attention: auto. efficient needs CUDA. "
+                "triton and flash also need Ampere or newer, and bf16 or fp16.",
             )
         log.warning("The %s attention kernel is not used: %s", name, fault)
     return "plain"
 
 
-def _candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
+def _candidates(device: torch.device, dtype: torch.dtype, wants_triton: bool) -> list[str]:
     if device.type != "cuda":
         return ["sdpa"]
     has_flash = dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
-    return ["flash", "efficient", "sdpa"] if has_flash else ["efficient", "sdpa"]
+    has_triton = has_flash and wants_triton and cuda.are_available()
+    return [*["triton"] * has_triton, *["flash"] * has_flash, "efficient", "sdpa"]
 
 
 @without_cudnn_attention()
@@ -61,6 +65,23 @@ def find_fault(
         forward, backward = output * output_gradient(inputs[0]), value_gradient * inputs[2]
         if not (forward.sum(0) - backward.sum(0)).norm() <= tolerance * forward.norm():
             return "its dropout differs between the forward and the backward pass."
+        if kernel is triton and takes(inputs, rows) and not _rotates_rightly(inputs, rows, tolerance):
+            return "its rotary embedding differs from the plain one."
     except RuntimeError as error:
         return brief(error).partition(". ")[0] + "."
     return None
+
+
+def _rotates_rightly(inputs: torch.Tensor, rows: Boundaries, tolerance: float) -> bool:
+    """The model's own check runs on the CPU, and so does not reach this part of Triton's kernel."""
+    qkv, options = inputs.transpose(0, 1), Options(inputs.shape[-1] ** -0.5)
+    angles = noise(len(qkv), qkv.shape[-1] // 2).repeat(1, 2).to(qkv.device)
+    cos, sin = angles.cos().to(qkv.dtype), angles.sin().to(qkv.dtype)
+
+    def expected(qkv: torch.Tensor) -> torch.Tensor:
+        first, second = qkv.chunk(2, -1)
+        rotated = qkv * cos[:, None, None] + torch.cat([-second, first], -1) * sin[:, None, None]
+        return plain(rotated[:, 0], rotated[:, 1], qkv[:, 2], rows, options)
+
+    found = output_and_gradients(lambda qkv: CudaAttention.apply(rows, options, (cos, sin), qkv), [qkv])
+    return all_close(found, output_and_gradients(expected, [qkv.float()]), tolerance)

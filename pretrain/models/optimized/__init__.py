@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from pretrain.models.optimized import activation, attention, cpu, dropout, last_layer, linear, norm, rotary
+from pretrain.models.optimized import activation, attention, cpu, cuda, dropout, last_layer, linear, norm, rotary
+from pretrain.models.optimized.cuda import activation as gpu_activation
+from pretrain.models.optimized.cuda import norm as gpu_norm
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,13 @@ class Optimization:
     device: str | None = None
     """The one type of device that it is for, if any."""
     needs_packing: bool = False
+    needs_triton: bool = False
 
-    def suits(self, device: torch.device, is_packed: bool) -> bool:
+    def suits(self, device: torch.device, is_packed: bool, is_planned: bool) -> bool:
+        """A planned GPU may not be there, and is assumed to have Triton."""
         has_device = self.device in (None, device.type) and (self.device != "cpu" or cpu.are_available())
-        return has_device and (is_packed or not self.needs_packing)
+        has_kernels = has_device and (not self.needs_triton or is_planned or cuda.are_available())
+        return has_kernels and (is_packed or not self.needs_packing)
 
 
 OPTIMIZATIONS = {
@@ -34,6 +39,10 @@ OPTIMIZATIONS = {
     "linear": Optimization(linear.replace_linears, linear.self_test, "cpu"),
     "attention": Optimization(self_test=attention.self_test, device="cpu", needs_packing=True),
     "filler": Optimization(device="cpu", needs_packing=True),
+    "gpu_norm": Optimization(gpu_norm.replace_norms, gpu_norm.self_test, "cuda", needs_triton=True),
+    "gpu_activation": Optimization(
+        gpu_activation.replace_activations, gpu_activation.self_test, "cuda", needs_triton=True
+    ),
     "vocabulary": Optimization(linear.pad_vocabulary, device="cuda"),
     "rotary": Optimization(rotary.replace_rotation, needs_packing=True),
     "last_layer": Optimization(last_layer.thin_last_layer, needs_packing=True),

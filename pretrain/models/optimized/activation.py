@@ -41,9 +41,10 @@ class _Gelu(torch.autograd.Function):
         return result, None
 
 
-def replace_activations(model: torch.nn.Module) -> bool:
-    def is_gated(module: Any) -> bool:
-        return type(module).__name__ == "ModernBertMLP" and type(module.act) is GELUActivation
+def has_gated_gelu(module: Any) -> bool:
+    return type(module).__name__ == "ModernBertMLP" and type(module.act) is GELUActivation
 
-    mix_in(model, _GatedFeedForward, is_gated)
+
+def replace_activations(model: torch.nn.Module) -> bool:
+    mix_in(model, _GatedFeedForward, has_gated_gelu)
     return mix_in(model, _FusedGelu, lambda module: type(module) is GELUActivation)

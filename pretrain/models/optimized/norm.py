@@ -69,14 +69,19 @@ class _Norm(torch.autograd.Function):
 
 
 def replace_norms(model: torch.nn.Module) -> bool:
-    norms = [module for module in model.modules() if type(module) is cpu_gradients.LayerNorm]
+    return replace_norms_of(model, cpu_gradients.LayerNorm, LayerNorm)
+
+
+def replace_norms_of(model: torch.nn.Module, stock: type[torch.nn.LayerNorm], ours: type) -> bool:
+    """`ours` also takes a residual and a dropout probability."""
+    norms = [module for module in model.modules() if type(module) is stock]
     norms = [norm for norm in norms if norm.weight is not None and len(norm.normalized_shape) == 1]
     for norm in norms:
-        norm.__class__ = LayerNorm
+        norm.__class__ = ours
 
     def ends_with_norm(module: Any) -> bool:
         is_known = _OUTPUT_MODULES.fullmatch(type(module).__name__)
-        return bool(is_known) and type(module.LayerNorm) is LayerNorm and isinstance(module.dropout, torch.nn.Dropout)
+        return bool(is_known) and type(module.LayerNorm) is ours and isinstance(module.dropout, torch.nn.Dropout)
 
     mix_in(model, _FusedOutput, ends_with_norm)
     return bool(norms)

@@ -8,6 +8,7 @@ import transformers
 from pretrain.models.optimized import cpu
 from pretrain.models.optimized.attention import CpuAttention, Options
 from pretrain.models.optimized.classes import mix_in
+from pretrain.models.optimized.cuda import attention as gpu_attention
 
 _ATTENTION_FUNCTIONS = transformers.AttentionInterface()
 
@@ -22,10 +23,12 @@ class _PackedRotary(torch.nn.Module):
             return super().forward(hidden_states, position_embeddings, **arguments)
         qkv = self.Wqkv(hidden_states).view(hidden_states.shape[1], 3, -1, self.head_dim)
         dropout = self.attention_dropout if self.training else 0.0
-        if arguments["packed_optimized"] and cpu.takes(qkv):
-            rows, rotation = arguments["packed_boundaries"], tuple(table[0] for table in position_embeddings)
+        rows = arguments["packed_boundaries"]
+        if arguments["packed_optimized"] and (cpu.takes(qkv) if qkv.is_cpu else gpu_attention.takes(qkv, rows)):
+            fused = CpuAttention if qkv.is_cpu else gpu_attention.CudaAttention
+            rotation = tuple(table[0] for table in position_embeddings)
             options = Options(self.head_dim**-0.5, dropout, rows.reach(self.sliding_window), self.is_causal)
-            return self.out_drop(self.Wo(CpuAttention.apply(rows, options, rotation, qkv).flatten(1)[None])), None
+            return self.out_drop(self.Wo(fused.apply(rows, options, rotation, qkv).flatten(1)[None])), None
         cos, sin = (table.to(qkv.dtype).view(len(qkv), 1, self.head_dim) for table in position_embeddings)
         output, _ = _ATTENTION_FUNCTIONS[self.config._attn_implementation](
             self,
