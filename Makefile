@@ -51,4 +51,5 @@ $(VENV)/.installed: setup.cfg constraints.txt
 $(VENV)/.installed-dev: $(VENV)/.installed tests/support/transformers_4.txt
 	$(INSTALL) --editable ".[all,datatrove,dev]"
 	$(PIP) --no-deps --upgrade --target $(VENV)/transformers-4 --requirement tests/support/transformers_4.txt
+	$(PIP) --no-deps --upgrade --target $(VENV)/triton "triton==3.7.*; sys_platform == 'linux'"
 	touch $@

@@ -47,7 +47,7 @@ def require_same_modules(model: PackedModel, ranks: Ranks) -> None:
     if lacking := [rank for rank, names in enumerate(in_use) if set(names) != on_any_rank]:
         raise UserError(
             f"ZeRO stage 3 needs the same optimized modules on all ranks, but some are off for {ranks.name(lacking)}.",
-            "Install a C++ compiler on every host, or set model.optimized: false.",
+            "Install the same compilers on every host, or set model.optimized: false.",
         )
 
 

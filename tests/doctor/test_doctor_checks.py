@@ -71,7 +71,7 @@ def test_a_local_window_that_is_one_too_wide_for_long_sequences(check, monkeypat
 
 def test_a_packed_model_whose_backward_pass_alone_is_wrong(check, monkeypatch):
     def forgets_keys(q, k, v, rows, options):
-        return kernels.plain(q, k.detach() + 0 * k if rows.longest > 128 else k, v, rows, options)
+        return kernels.plain(q, k.detach() + 0 * k if rows.longest > 150 else k, v, rows, options)
 
     monkeypatch.setitem(kernels.KERNELS, "sdpa", forgets_keys)
     wrong = beyond_tolerance(check("packed bert"))

@@ -9,6 +9,7 @@ from torch.nn import functional
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.updates import DirectUpdate
 from pretrain.models.batch import PackedBatch
+from pretrain.models.optimized import cuda
 from pretrain.models.optimized.linear import PaddedLinear
 from pretrain.objectives import OBJECTIVES
 from pretrain.objectives.builtin.mlm import MaskedLM
@@ -84,6 +85,19 @@ def test_so_it_does_with_the_other_kernels_and_recomputed_layers(module_workspac
     model, step, _ = run_on_stand_in(module_workspace, objective, preset, kernel, precision, **more)
     assert unplanned(step, model) == ONCE_A_STEP
     assert step.operators[operator] and type(model.stock.get_output_embeddings()) is PaddedLinear
+
+
+@pytest.mark.parametrize(
+    ("preset", "more"),
+    [("bert-tiny", set()), ("modernbert-tiny", {"attention.rotate"})],
+)
+def test_so_it_does_with_the_fused_kernels(module_workspace, monkeypatch, preset, more):
+    launched = set()
+    monkeypatch.setattr(cuda, "run", lambda name, *_, **__: launched.add(name))
+    shape = SHAPE | {"hidden_size": 32}
+    model, step, _ = run_on_stand_in(module_workspace, "mlm", preset, "triton", model__overrides=shape)
+    assert unplanned(step, model) == ONCE_A_STEP
+    assert launched >= {"attention.backward_to_queries", "norm.backward", "cross_entropy.backward", *more}
 
 
 @pytest.mark.parametrize("optimizer", sorted(OPTIMIZERS.keys() - {"adamw"}))

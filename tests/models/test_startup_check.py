@@ -36,7 +36,7 @@ AUTOGRAD_FUNCTIONS = {
     "linear": linear._Linear,
     "attention": attention.CpuAttention,
 }
-ON_A_CPU = [name for name in OPTIMIZATIONS if name != "vocabulary"]
+ON_A_CPU = [name for name, row in OPTIMIZATIONS.items() if row.device != "cuda"]
 
 
 def structure(model):

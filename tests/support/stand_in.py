@@ -21,7 +21,7 @@ from pretrain.engine.memory import meta_device
 from pretrain.engine.memory.meta_device import META, LikeDevice, WithoutValues, tensors_in
 from pretrain.engine.updates import DirectUpdate
 from pretrain.models.optimized import OPTIMIZATIONS
-from pretrain.models.optimized.linear import OneDnnLinear, pad_vocabulary
+from pretrain.models.optimized.linear import OneDnnLinear
 from pretrain.models.packed import PackedModel
 from pretrain.objectives.scoring import ModelWithLoss
 
@@ -136,11 +136,14 @@ def engine_on_stand_in(setup, kernel, resources):
     for module in setup.model.modules():
         if isinstance(module, OneDnnLinear):  # the other modules for CPUs run their stock code on `meta`
             module.__class__ = torch.nn.Linear
+        elif isinstance(module, torch.nn.LayerNorm) and kernel == "triton":
+            module.__class__ = torch.nn.LayerNorm
     for packed in (setup.model, *vars(model_with_loss.objective.head).values()):
         if isinstance(packed, PackedModel):
             packed.kernel = kernel
             packed.optimizations = [name for name in packed.optimizations if OPTIMIZATIONS[name].device != "cpu"]
-            pad_vocabulary(packed.stock)
+            for name in ("vocabulary", "gpu_norm"):
+                OPTIMIZATIONS[name].install(packed.stock)
     ranks = replace(setup.ranks, device=META)
 
     def update_on_stand_in(deepspeed_engine, parameters, settings, _):

@@ -39,7 +39,7 @@ def are_available() -> bool:
     return True
 
 
-def run(name: str, grid: tuple[int, ...], like: torch.Tensor, *arguments: object, **constants: object) -> None:
+def run(name: str, grid: tuple[int, ...], like: Any, /, *arguments: object, **constants: object) -> None:
     """Launch a kernel of `kernels/`, whose first argument is the tensor `like`."""
     if like.is_meta or not all(grid):  # memory is measured on tensors without values
         return
