@@ -3,8 +3,8 @@
 import difflib
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 Row = TypeVar("Row")
@@ -61,6 +61,14 @@ class DataFailed(RunFailed):
 
 class NewerFormat(UserError):
     """A file was stored by a later version of pretrain."""
+
+
+@contextmanager
+def naming_errors(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error.problem}", error.remedy) from error.__cause__
 
 
 def refuse_newer(name: object, found: int, known: int) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pretrain.errors import Diverged, PretrainError, UserError, echo, redact
+from pretrain.errors import Diverged, PretrainError, UserError, echo, naming_errors, redact
 from pretrain.metrics.json_values import with_nulls
-from pretrain.scorecards.kinds.base import Scoring, Split, Step, SuiteTask, naming_errors
+from pretrain.scorecards.kinds.base import Scoring, Split, Step, SuiteTask
 from pretrain.scorecards.models import Model
 from pretrain.scorecards.records import SCORES, Metrics, Records
 from pretrain.storage.cache import digest

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pretrain.errors import UserError, echo, refuse_newer
+from pretrain.errors import UserError, echo, naming_errors, refuse_newer
 from pretrain.report.page import write_page
 from pretrain.report.reading import read_report
 from pretrain.report.scorecards import SCORECARD_FORMAT
 from pretrain.scorecards.board import Board
-from pretrain.scorecards.kinds.base import Split, Step, naming_errors
+from pretrain.scorecards.kinds.base import Split, Step
 from pretrain.scorecards.models import checkpoints_of, open_model
 from pretrain.scorecards.records import Metrics
 from pretrain.scorecards.suite import Suite

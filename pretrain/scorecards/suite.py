@@ -18,10 +18,10 @@ from pretrain.config.phases import LENGTH
 from pretrain.config.section import suggest_key
 from pretrain.config.values import converted
 from pretrain.data.file_patterns import absolute
-from pretrain.errors import UserError, suggest
+from pretrain.errors import UserError, naming_errors, suggest
 from pretrain.scorecards.glue import glue_tasks
 from pretrain.scorecards.kinds import KINDS
-from pretrain.scorecards.kinds.base import SuiteTask, naming_errors
+from pretrain.scorecards.kinds.base import SuiteTask
 from pretrain.storage.text import read_text
 
 Override = Callable[[Experiment], None]

@@ -11,11 +11,11 @@ from pretrain.build.settings import resolve
 from pretrain.config.config_file import settings_of
 from pretrain.config.phases import phases_of
 from pretrain.distributed import Ranks
-from pretrain.errors import UserError, redact
+from pretrain.errors import UserError, naming_errors, redact
 from pretrain.runs.settings import with_absolute_paths
 from pretrain.sweeps.comparing import Validation
 from pretrain.sweeps.folder import Settings
-from pretrain.sweeps.grid import Point, naming_errors
+from pretrain.sweeps.grid import Point
 from pretrain.training.run import check_run
 from pretrain.training.state import Result
 from pretrain.trials.trial import Trial

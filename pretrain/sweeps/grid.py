@@ -6,8 +6,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from pretrain.config.experiment import Experiment
 from pretrain.config.layers import FIELDS, apply_file, apply_flag, find_key
 from pretrain.config.limits import MOST_TRIALS, too_large
 from pretrain.config.section import suggest_key
-from pretrain.errors import UserError, redact
+from pretrain.errors import UserError, naming_errors, redact
 from pretrain.storage.cache import digest
 
 _EXAMPLE = "Write `--vary optimizer.lr=1e-4,1e-3`."
@@ -56,14 +55,6 @@ def grid(experiment: Experiment, variations: Sequence[str]) -> list[Point]:
     if (size := math.prod(map(len, axes.values()))) > MOST_TRIALS:
         raise too_large("The number of trials", size, MOST_TRIALS)
     return [_point(experiment, dict(zip(axes, texts, strict=True))) for texts in itertools.product(*axes.values())]
-
-
-@contextmanager
-def naming_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{name}: {error.problem}", error.remedy) from error.__cause__
 
 
 def _axis(variation: str) -> tuple[str, list[str]]:

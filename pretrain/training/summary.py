@@ -29,6 +29,7 @@ def log_summary(run: Run, splitter: BatchSplitter) -> None:
     )
     path = f"packed, {model.kernel} attention" if model.is_packed else "padded: this family cannot be packed"
     records = "examples" if all(source.corpus.is_preprocessed for source in data.sources) else "documents"
+    counted = "query tokens" if inputs.objective.needs.label_kind == "pairs" else "tokens"
     has_masks = any(shard.stats.predictions for shard in data.train.shards)
     masks = f"; {experiment.objective.masks} masks" if has_masks else ""
     keeps_masks = has_masks and experiment.objective.masks != "fresh"
@@ -41,8 +42,8 @@ def log_summary(run: Run, splitter: BatchSplitter) -> None:
         "Model": f"{name}, {parameters / 1e6:,.1f}M parameters, {weights}; {path}",
         **({"Teacher": redact(experiment.teacher.name)} if experiment.teacher.name else {}),
         "Tokenizer": f"{inputs.chosen_tokenizer.description}, {inputs.vocabulary.size:,} tokens",
-        "Data": f"{data.train.num_tokens:,} tokens in {data.train.num_documents:,} {records}, "
-        f"{data.validation.num_tokens:,} validation tokens",
+        "Data": f"{data.train.num_tokens:,} {counted} in {data.train.num_documents:,} {records}, "
+        f"{data.validation.num_tokens:,} validation {counted}",
         **source_rows(data),
         "Objective": f"{experiment.objective.name}, {data.order.position_after(1):,} sequences of up to "
         f"{inputs.objective.max_length} tokens per epoch{masks}",

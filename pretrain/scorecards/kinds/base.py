@@ -2,8 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +14,6 @@ from pretrain.config.experiment import Experiment
 from pretrain.data.file_patterns import find_files
 from pretrain.data.store.manifests import identities
 from pretrain.engine.deepspeed_json import DeepSpeedJson
-from pretrain.errors import UserError
 from pretrain.runs.trained_with import WITHOUT_EFFECT, as_stored, weights_digest
 from pretrain.scorecards.models import Model, named_tokenizer, tokenizer_identity
 from pretrain.scorecards.records import Metrics, Records
@@ -133,11 +131,3 @@ def spread(by_seed: Mapping[int, float]) -> dict[str, Any]:
     scores = list(by_seed.values())
     std = float(np.std(scores, ddof=1)) if len(scores) > 1 else math.nan
     return {"mean": float(np.mean(scores)), "std": std, "seeds": {str(seed): by_seed[seed] for seed in by_seed}}
-
-
-@contextmanager
-def naming_errors(place: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{place}: {error.problem}", error.remedy) from None
