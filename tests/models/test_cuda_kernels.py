@@ -75,12 +75,15 @@ def test_attention(dtype, size, changes):
 
 @on_a_gpu
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("size", "reach"), [(64, None), (64, 64), (32, None), (16, 5)])
-def test_attention_with_rotary_embeddings(dtype, size, reach):
+@pytest.mark.parametrize(
+    ("size", "reach", "autocast"),
+    [(64, None, False), (64, 64, False), (64, 64, True), (32, None, True), (16, 5, False)],
+)
+def test_attention_with_rotary_embeddings(dtype, size, reach, autocast):
     from transformers.models.modernbert.modeling_modernbert import rotate_half
 
     options, angles = Options(size**-0.5, reach=reach), noise(sum(LENGTHS), size // 2).repeat(1, 2) * 3
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    cos, sin = (table if autocast else table.to(dtype) for table in (angles.cos(), angles.sin()))
 
     def exact(qkv):
         q, k = (part * cos[:, None] + rotate_half(part) * sin[:, None] for part in qkv.unbind(1)[:2])

@@ -68,7 +68,7 @@ def test_so_has_a_contrastive_one(workspace, model):
 
 @pytest.mark.parametrize("method", ["logits", "relations"])
 def test_so_has_a_student(workspace, method):
-    shape = {"hidden_size": 96, "num_attention_heads": 3}
+    shape = {"hidden_size": 96, "num_attention_heads": 8}  # which makes heads that flash attention does not take
     teacher = write_encoder(workspace.folder / "teacher", auto=transformers.AutoModelForMaskedLM, **shape)
     settings = {"objective__name": "distill", "objective__distillation": method, "teacher__name": teacher}
     settings |= {"tokenizer__name": None, "model__overrides": SHAPE | NO_DROPOUT | {"hidden_size": 64}}

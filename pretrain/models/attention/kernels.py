@@ -18,6 +18,8 @@ from pretrain.models.optimized.attention import CpuAttention, Options
 from pretrain.models.optimized.cuda import attention as gpu_attention
 
 IMPLEMENTATION = "pretrain_packed"
+HEAD_SIZE_MULTIPLE = 8
+"""What `flash` and `efficient` need. A teacher gets its student's kernel, whatever its own heads are."""
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Boundaries, Options], torch.Tensor]
 
@@ -31,7 +33,7 @@ def triton(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, 
 
 def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
     """The operator beneath torch's `varlen_attn`, which itself has no dropout."""
-    if rows.prefixes:
+    if rows.prefixes or q.shape[-1] % HEAD_SIZE_MULTIPLE:
         return sdpa(q, k, v, rows, options)
     window = {} if options.reach is None else {"window_size_left": options.reach, "window_size_right": options.reach}
     return torch.ops.aten._flash_attention_forward(
@@ -43,14 +45,14 @@ def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, o
 
 def efficient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: Boundaries, options: Options) -> torch.Tensor:
     """For fp32, and for GPUs older than Ampere."""
-    if options.reach is not None or options.dropout or rows.prefixes:
+    if options.reach is not None or options.dropout or rows.prefixes or q.shape[-1] % HEAD_SIZE_MULTIPLE:
         # Its window is causal only. With boundaries, its two passes are not known to drop the same weights.
         return sdpa(q, k, v, rows, options)
     return torch.ops.aten._efficient_attention_forward(
         *(q[None], k[None], v[None], None, rows.offsets, rows.offsets, rows.longest, rows.longest),
         dropout_p=0.0,
         custom_mask_type=int(options.causal),
-        compute_log_sumexp=q.requires_grad,
+        compute_log_sumexp=q.requires_grad or k.requires_grad or v.requires_grad,
         scale=options.scale,
     )[0][0]
 

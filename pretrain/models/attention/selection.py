@@ -6,7 +6,15 @@ from typing import Any
 import torch
 
 from pretrain.errors import UserError, brief
-from pretrain.models.attention.kernels import KERNELS, Kernel, Options, plain, triton, without_cudnn_attention
+from pretrain.models.attention.kernels import (
+    HEAD_SIZE_MULTIPLE,
+    KERNELS,
+    Kernel,
+    Options,
+    plain,
+    triton,
+    without_cudnn_attention,
+)
 from pretrain.models.batch import Boundaries
 from pretrain.models.comparison import TOLERANCES, all_close, noise, output_and_gradients, output_gradient
 from pretrain.models.optimized import cuda
@@ -20,7 +28,7 @@ log = logging.getLogger(__name__)
 def choose_kernel(
     setting: str, device: torch.device, dtype: torch.dtype, head_size: int, optimized: bool = True
 ) -> str:
-    for name in _candidates(device, dtype, optimized and head_size in HEAD_SIZES) if setting == "auto" else [setting]:
+    for name in _candidates(device, dtype, head_size, optimized) if setting == "auto" else [setting]:
         if not (fault := find_fault(KERNELS[name], device, dtype, head_size, optimized)):
             return name
         if setting != "auto":
@@ -33,11 +41,11 @@ def choose_kernel(
     return "plain"
 
 
-def _candidates(device: torch.device, dtype: torch.dtype, wants_triton: bool) -> list[str]:
-    if device.type != "cuda":
+def _candidates(device: torch.device, dtype: torch.dtype, head_size: int, optimized: bool) -> list[str]:
+    if device.type != "cuda" or head_size % HEAD_SIZE_MULTIPLE:
         return ["sdpa"]
     has_flash = dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
-    has_triton = has_flash and wants_triton and cuda.are_available()
+    has_triton = has_flash and optimized and head_size in HEAD_SIZES and cuda.are_available()
     return [*["triton"] * has_triton, *["flash"] * has_flash, "efficient", "sdpa"]
 
 
@@ -65,16 +73,17 @@ def find_fault(
         forward, backward = output * output_gradient(inputs[0]), value_gradient * inputs[2]
         if not (forward.sum(0) - backward.sum(0)).norm() <= tolerance * forward.norm():
             return "its dropout differs between the forward and the backward pass."
-        if kernel is triton and takes(inputs, rows) and not _rotates_rightly(inputs, rows, tolerance):
-            return "its rotary embedding differs from the plain one."
+        for reach in (None, 5) if kernel is triton and takes(inputs, rows) else ():
+            if not _rotates_rightly(inputs, rows, reach, tolerance):
+                return "its rotary embedding differs from the plain one."
     except RuntimeError as error:
         return brief(error).partition(". ")[0] + "."
     return None
 
 
-def _rotates_rightly(inputs: torch.Tensor, rows: Boundaries, tolerance: float) -> bool:
+def _rotates_rightly(inputs: torch.Tensor, rows: Boundaries, reach: int | None, tolerance: float) -> bool:
     """The model's own check runs on the CPU, and so does not reach this part of Triton's kernel."""
-    qkv, options = inputs.transpose(0, 1), Options(inputs.shape[-1] ** -0.5)
+    qkv, options = inputs.transpose(0, 1), Options(inputs.shape[-1] ** -0.5, reach=reach)
     angles = noise(len(qkv), qkv.shape[-1] // 2).repeat(1, 2).to(qkv.device)
     cos, sin = angles.cos().to(qkv.dtype), angles.sin().to(qkv.dtype)
 

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 def takes(tensor: torch.Tensor) -> bool:
     """Whether the kernels can run on this tensor. torch.compile gets the stock code, which it fuses by itself."""
     is_suitable = not torch.compiler.is_compiling() and tensor.is_cuda and tensor.dtype in DTYPES
-    return is_suitable and (tensor.is_meta or are_available())
+    is_planned = is_suitable and tensor.is_meta and not torch.cuda.is_initialized()  # such a GPU may not be there
+    return is_planned or (is_suitable and are_available())
 
 
 @cache

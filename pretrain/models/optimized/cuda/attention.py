@@ -50,9 +50,9 @@ class CudaAttention(torch.autograd.Function):
             raise ValueError("The attention's inputs do not fit the row of sequences.")
         ctx.rotation = tuple(table.contiguous() for table in rotation) if rotation else (None, None)
         if rotation:
-            rotated, block = q.new_empty(tokens, 2, heads, size), cuda.next_power_of_two(2 * heads)
+            rotated, block = torch.empty_like(inputs[0]), cuda.next_power_of_two(3 * heads)
             cuda.run("attention.rotate", (tokens,), inputs[0], *ctx.rotation, rotated, heads, size, block, num_warps=1)
-            q, k = rotated.unbind(1)
+            q, k, v = rotated.unbind(1)
         ctx.rows, ctx.options, ctx.dropout = rows, options, draw(options.dropout)
         output, log_sums = q.new_empty(q.shape), q.new_empty(tokens * heads, dtype=torch.float32)
         _run(ctx, "forward", q, k, v, output, log_sums)
@@ -79,7 +79,7 @@ def _run(ctx: Any, name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor,
         f"attention.{name}",
         (len(tiles) * heads,),
         *(q, k, v, *tensors, tiles, float(options.scale), reach, 0 if options.causal else reach),
-        *(*cuda.dropout_arguments(ctx.dropout), heads, size, q.stride(0), v.stride(0)),
+        *(*cuda.dropout_arguments(ctx.dropout), heads, size, q.stride(0)),
         BANDED=options.causal or options.reach is not None,
         DROPS=bool(options.dropout),
         TILE=tiling.tile,

@@ -36,7 +36,7 @@ class _PreNormLayer(torch.nn.Module):
         if self.mlp_norm._forward_pre_hooks:  # as in a thinned last layer, where they expect the stock arguments
             return super().forward(hidden_states, **arguments)
         normed = hidden_states
-        if type(self.attn_norm) is LayerNorm:
+        if not isinstance(self.attn_norm, torch.nn.Identity):
             normed, hidden_states = self.attn_norm(hidden_states, with_sum=True)
         normed, hidden_states = self.mlp_norm(self.attn(normed, **arguments)[0], hidden_states, with_sum=True)
         return hidden_states + self.mlp(normed)

@@ -10,7 +10,7 @@ import triton.language as tl
 from pretrain.models.optimized.cuda.kernels.dropout import column_keys, is_kept, row_keys
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-# With `heads` among them, the check at the start of a run tries the very code that it trains with.
+# Triton would otherwise compile again for values that are 1 or a multiple of 16.
 _CHANGING = ["before", "after", "seed", "threshold", "heads"]
 
 
@@ -66,15 +66,18 @@ def rotate(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One token's queries and keys. Each value of a head's first half makes a pair with one of its second half."""
+    """One token's queries and keys, in which a head's two halves make pairs.
+
+    Its values are copied, so that the backward pass does not keep `qkv` alive.
+    """
     token, heads, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[:, None], tl.arange(0, SIZE // 2)[None, :]
     cosines = tl.load(cos + token * SIZE + pairs).to(tl.float32)
     sines = tl.load(sin + token * SIZE + pairs).to(tl.float32)
-    source, is_inside = qkv + (token * 3 * HEADS + heads) * SIZE + pairs, heads < 2 * HEADS
-    x, y = tl.load(source, is_inside).to(tl.float32), tl.load(source + SIZE // 2, is_inside).to(tl.float32)
-    target = rotated + (token * 2 * HEADS + heads) * SIZE + pairs
-    tl.store(target, x * cosines - y * sines, is_inside)
-    tl.store(target + SIZE // 2, y * cosines + x * sines, is_inside)
+    places, is_inside, turns = (token * 3 * HEADS + heads) * SIZE + pairs, heads < 3 * HEADS, heads < 2 * HEADS
+    x = tl.load(qkv + places, is_inside).to(tl.float32)
+    y = tl.load(qkv + places + SIZE // 2, is_inside).to(tl.float32)
+    tl.store(rotated + places, tl.where(turns, x * cosines - y * sines, x), is_inside)
+    tl.store(rotated + places + SIZE // 2, tl.where(turns, y * cosines + x * sines, y), is_inside)
 
 
 @triton.jit(do_not_specialize=_CHANGING)
@@ -93,8 +96,7 @@ def forward(
     factor: tl.tensor,
     heads: tl.tensor,
     SIZE: tl.constexpr,
-    qk_stride: tl.tensor,
-    v_stride: tl.tensor,
+    stride: tl.tensor,
     BANDED: tl.constexpr,
     DROPS: tl.constexpr,
     TILE: tl.constexpr,
@@ -103,16 +105,16 @@ def forward(
     """If `BANDED`, a query sees only the keys from `before` tokens before it to `after` tokens after it."""
     head, start, length, first = _tile(tiles, heads)
     at = first + tl.arange(0, TILE)
-    queries = _load(q + start * qk_stride + head * SIZE, qk_stride, at, length, SIZE)
-    k += start * qk_stride + head * SIZE
-    v += start * v_stride + head * SIZE
+    queries = _load(q + start * stride + head * SIZE, stride, at, length, SIZE)
+    k += start * stride + head * SIZE
+    v += start * stride + head * SIZE
     own_keys = row_keys(seed, (start + at) * heads + head)
     largest = tl.full((TILE,), -1.0e30, tl.float32)  # finite, since a query may see no key of a step
     total, mixed = tl.zeros((TILE,), tl.float32), tl.zeros((TILE, SIZE), tl.float32)
     scale *= _LOG2_E
     for step in range(tl.maximum(first - before, 0), tl.minimum(first + TILE + after, length), STEP):
         others = step + tl.arange(0, STEP)
-        scores = tl.dot(queries, _load(k, qk_stride, others, length, SIZE).T)
+        scores = tl.dot(queries, _load(k, stride, others, length, SIZE).T)
         if BANDED or step + STEP > length:
             allowed = _is_allowed(at[:, None], others[None, :], length, before, after, BANDED)
             scores = tl.where(allowed, scores, float("-inf"))
@@ -121,7 +123,7 @@ def forward(
         largest, total = now, total * shrinking + tl.sum(weights, 1)
         if DROPS:
             weights = tl.where(is_kept(own_keys[:, None], column_keys(seed, others)[None, :], threshold), weights, 0.0)
-        values = _load(v, v_stride, others, length, SIZE)
+        values = _load(v, stride, others, length, SIZE)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * shrinking[:, None])
     _store(output + (start * heads + head) * SIZE, heads * SIZE, at, length, mixed * (factor / total)[:, None])
     tl.store(log_sums + start * heads + head * length + at, largest + tl.log2(total), at < length)
@@ -148,31 +150,30 @@ def backward_to_queries(
     factor: tl.tensor,
     heads: tl.tensor,
     SIZE: tl.constexpr,
-    qk_stride: tl.tensor,
-    v_stride: tl.tensor,
+    stride: tl.tensor,
     BANDED: tl.constexpr,
     DROPS: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """It also fills `products`, with the dot product of each output and its gradient. `for_q` is laid out like `v`."""
+    """It also fills `products`, with the dot product of each output and its gradient."""
     head, start, length, first = _tile(tiles, heads)
     at = first + tl.arange(0, TILE)
-    queries = _load(q + start * qk_stride + head * SIZE, qk_stride, at, length, SIZE)
+    queries = _load(q + start * stride + head * SIZE, stride, at, length, SIZE)
     incoming = _load(of_output + (start * heads + head) * SIZE, heads * SIZE, at, length, SIZE)
     outputs = _load(output + (start * heads + head) * SIZE, heads * SIZE, at, length, SIZE)
     log_sum = tl.load(log_sums + start * heads + head * length + at, at < length, 0.0)
     product = tl.sum(outputs.to(tl.float32) * incoming.to(tl.float32), 1)
     tl.store(products + start * heads + head * length + at, product, at < length)
-    k += start * qk_stride + head * SIZE
-    v += start * v_stride + head * SIZE
+    k += start * stride + head * SIZE
+    v += start * stride + head * SIZE
     own_keys = row_keys(seed, (start + at) * heads + head)
     result = tl.zeros((TILE, SIZE), tl.float32)
     for step in range(tl.maximum(first - before, 0), tl.minimum(first + TILE + after, length), STEP):
         others = step + tl.arange(0, STEP)
-        keys = _load(k, qk_stride, others, length, SIZE)
+        keys = _load(k, stride, others, length, SIZE)
         scores = tl.dot(queries, keys.T)
-        of_weights = tl.dot(incoming, _load(v, v_stride, others, length, SIZE).T)
+        of_weights = tl.dot(incoming, _load(v, stride, others, length, SIZE).T)
         weights = tl.exp2(scores * (scale * _LOG2_E) - log_sum[:, None])
         if BANDED or step + STEP > length:
             weights = tl.where(_is_allowed(at[:, None], others[None, :], length, before, after, BANDED), weights, 0.0)
@@ -181,7 +182,7 @@ def backward_to_queries(
             of_weights = tl.where(kept, of_weights * factor, 0.0)
         result = tl.dot((weights * (of_weights - product[:, None])).to(keys.dtype), keys, result)
     result = _unrotated(result * scale, cos, sin, start, at, length)
-    _store(for_q + start * v_stride + head * SIZE, v_stride, at, length, result)
+    _store(for_q + start * stride + head * SIZE, stride, at, length, result)
 
 
 @triton.jit(do_not_specialize=_CHANGING)
@@ -205,8 +206,7 @@ def backward_to_keys_and_values(
     factor: tl.tensor,
     heads: tl.tensor,
     SIZE: tl.constexpr,
-    qk_stride: tl.tensor,
-    v_stride: tl.tensor,
+    stride: tl.tensor,
     BANDED: tl.constexpr,
     DROPS: tl.constexpr,
     TILE: tl.constexpr,
@@ -215,9 +215,9 @@ def backward_to_keys_and_values(
     """Here rows are keys and columns are queries. A query past the end has a gradient of zero, and so adds nothing."""
     head, start, length, first = _tile(tiles, heads)
     at = first + tl.arange(0, TILE)
-    keys = _load(k + start * qk_stride + head * SIZE, qk_stride, at, length, SIZE)
-    values = _load(v + start * v_stride + head * SIZE, v_stride, at, length, SIZE)
-    q += start * qk_stride + head * SIZE
+    keys = _load(k + start * stride + head * SIZE, stride, at, length, SIZE)
+    values = _load(v + start * stride + head * SIZE, stride, at, length, SIZE)
+    q += start * stride + head * SIZE
     of_output += (start * heads + head) * SIZE
     log_sums += start * heads + head * length
     products += start * heads + head * length
@@ -225,7 +225,7 @@ def backward_to_keys_and_values(
     of_keys, of_values = tl.zeros((TILE, SIZE), tl.float32), tl.zeros((TILE, SIZE), tl.float32)
     for step in range(tl.maximum(first - after, 0), tl.minimum(first + TILE + before, length), STEP):
         others = step + tl.arange(0, STEP)
-        queries = _load(q, qk_stride, others, length, SIZE)
+        queries = _load(q, stride, others, length, SIZE)
         incoming = _load(of_output, heads * SIZE, others, length, SIZE)
         log_sum = tl.load(log_sums + others, others < length, 0.0)
         product = tl.load(products + others, others < length, 0.0)
@@ -240,5 +240,5 @@ def backward_to_keys_and_values(
         of_values = tl.dot(used.to(values.dtype), incoming, of_values)
         of_keys = tl.dot((weights * (of_weights - product[None, :])).to(keys.dtype), queries, of_keys)
     of_keys = _unrotated(of_keys * scale, cos, sin, start, at, length)
-    _store(for_k + start * v_stride + head * SIZE, v_stride, at, length, of_keys)
-    _store(for_v + start * v_stride + head * SIZE, v_stride, at, length, of_values * factor)
+    _store(for_k + start * stride + head * SIZE, stride, at, length, of_keys)
+    _store(for_v + start * stride + head * SIZE, stride, at, length, of_values * factor)
