@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, default=250)
-    parser.add_argument("--compress_steps", type=int, default=36, help="Each takes as long as many of a student's.")
+    parser.add_argument("--compress_steps", type=int, default=64, help="Each takes as long as many of a student's.")
     options = parser.parse_args()
     folder, steps = options.folder, options.steps
 
