@@ -95,6 +95,15 @@ def run_benchmark(workload: str, contenders: Sequence[str], session: Session) ->
         }
 
 
+def run_attention(session: Session) -> Iterator[Result]:
+    ended = session.python("-m", "benchmarks.attention")
+    yield (
+        {"name": "attention", "ok": True, "finding": ended.stdout}
+        if ended.status == 0
+        else _failure("attention", ended)
+    )
+
+
 def _failure(name: str, ended: Ended) -> Result:
     return {"name": name, "ok": False, "error": ended.cause}
 
@@ -107,6 +116,7 @@ PARTS: dict[str, Callable[[Session], Iterator[Result]]] = {
     "tests": partial(run_tests, "not compiled and not modernbert"),
     "tests-modernbert": partial(run_tests, "not compiled and modernbert"),
     "tests-compiled": partial(run_tests, "compiled"),
+    "attention": run_attention,
     "modernbert": partial(run_benchmark, "modernbert", _EAGER),
     "large": partial(run_benchmark, "large", _EAGER),
     "modernbert-compiled": partial(run_benchmark, "modernbert", _COMPILED),

@@ -14,6 +14,7 @@ from pretrain.models.optimized.compiling import check_compiled_layers, compile_l
 from pretrain.models.packed import PackedModel
 from pretrain.models.stock_reference import short_examples
 from pretrain.objectives.base import Objective
+from pretrain.objectives.cross_entropy import find_fused_fault
 from pretrain.tokenization.tokenizer import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,11 @@ def pack(
     """`attention` and `optimized` are the experiment's `model.attention` and `model.optimized`."""
     head_size = stock.config.hidden_size // stock.config.num_attention_heads
     kernel = choose_kernel(attention, device, dtype, head_size, optimized)
-    return pack_with_kernel(stock, objective, kernel, device, optimized)
+    model = pack_with_kernel(stock, objective, kernel, device, optimized)
+    if optimized and (fault := find_fused_fault(device, dtype)):
+        log.warning("The fused cross-entropy is turned off, which is slower: %s", fault)
+        objective.fuses_loss = False
+    return model
 
 
 def compile_checked(model: PackedModel, vocabulary: Vocabulary, settings: EngineSettings) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from pretrain.errors import brief
+from pretrain.models.comparison import TOLERANCES, all_close, noise, output_and_gradients
 from pretrain.models.optimized import cpu, cuda
 from pretrain.models.optimized.filler import IGNORED
 
@@ -21,6 +23,22 @@ def summed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor, fused: bool
             return _GpuCrossEntropy.apply(logits, labels)
     losses = [functional.cross_entropy(rows.float(), part, reduction="sum") for rows, part in _blocks(logits, labels)]
     return torch.stack(losses).sum()
+
+
+def find_fused_fault(device: torch.device, dtype: torch.dtype) -> str | None:
+    """How the fused cross-entropy differs from PyTorch's on this device, if it does."""
+    size = _KERNEL_BLOCK + 58  # more than a block, in rows that are padded as a vocabulary's are
+    inputs, labels = [4 * noise(3, size + 6).to(device, dtype)], torch.tensor([0, IGNORED, size - 1], device=device)
+
+    def results(fused: bool) -> list[torch.Tensor]:
+        return output_and_gradients(lambda logits: summed_cross_entropy(logits[:, :size], labels, fused), inputs)
+
+    try:
+        return (
+            None if all_close(results(True), results(False), TOLERANCES[dtype]) else "its results differ from PyTorch's"
+        )
+    except RuntimeError as error:
+        return brief(error)
 
 
 def cross_entropies(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -8,12 +8,15 @@ import pytest
 import torch
 from torch.nn import functional
 
+from pretrain.models.attention.kernels import KERNELS
+from pretrain.models.attention.selection import find_fault
 from pretrain.models.batch import Boundaries
+from pretrain.models.optimized import OPTIMIZATIONS, cpu, cuda
 from pretrain.models.optimized.attention import Options
 from pretrain.models.optimized.cuda.activation import GatedGelu
 from pretrain.models.optimized.cuda.attention import CudaAttention
 from pretrain.models.optimized.cuda.norm import Norm
-from pretrain.objectives.cross_entropy import _GpuCrossEntropy
+from pretrain.objectives.cross_entropy import _GpuCrossEntropy, find_fused_fault
 from tests.support.processes import run
 
 IS_INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
@@ -214,6 +217,17 @@ def test_logits_that_have_overflowed_give_no_finite_loss(fault):
     logits = noise(2, 5000)
     logits[1, 4500] = fault
     assert not _GpuCrossEntropy.apply(logits, torch.tensor([0, 1], device=DEVICE)).isfinite()
+
+
+@on_a_gpu
+def test_the_checks_at_the_start_of_a_run_pass(monkeypatch):
+    if IS_INTERPRETED:
+        monkeypatch.setattr(cuda, "takes", lambda _: True)
+        monkeypatch.setattr(cpu, "takes", lambda _: False)
+        monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
+    assert OPTIMIZATIONS["gpu_norm"].self_test() and OPTIMIZATIONS["gpu_activation"].self_test()
+    assert find_fused_fault(torch.device(DEVICE), torch.float16) is None
+    assert find_fault(KERNELS["triton"], torch.device(DEVICE), torch.float16, 16) is None
 
 
 @pytest.mark.integration

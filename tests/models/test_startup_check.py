@@ -23,6 +23,7 @@ from pretrain.models.optimized import (
 from pretrain.models.optimized.compiling import compile_layers
 from pretrain.models.packed import PackedModel
 from pretrain.models.presets import PRESETS
+from pretrain.objectives.cross_entropy import _CpuCrossEntropy
 from tests.support.objectives import small
 from tests.support.reference import padded
 from tests.support.scorers import VOCABULARY, make_examples, make_model_with_loss, mean_loss
@@ -83,6 +84,19 @@ def test_a_broken_module_is_turned_off_with_a_warning(monkeypatch, caplog, name,
     assert [message.split("'")[1] for message in warnings_in(caplog)] == off
     expected = stock.eval()(**padded(make_examples(), VOCABULARY.pad_id)).loss
     torch.testing.assert_close(mean_loss(model_with_loss.eval(), make_examples()), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault"), [("forward", scaled), ("backward", scaled), ("forward", lambda _: raising)]
+)
+def test_a_broken_cross_entropy_is_turned_off_too(workspace, monkeypatch, capsys, method, fault):
+    workspace.train("expected", steps=2)
+    assert "cross-entropy" not in capsys.readouterr().out
+    monkeypatch.setattr(_CpuCrossEntropy, method, fault(getattr(_CpuCrossEntropy, method)))
+    workspace.train(steps=2)
+    assert "cross-entropy is turned off" in capsys.readouterr().out
+    for key in ("loss", "grad_norm"):
+        assert workspace.series(key=key) == pytest.approx(workspace.series("expected", key), rel=1e-5)
 
 
 @pytest.mark.parametrize("method", ["forward", "backward"])
