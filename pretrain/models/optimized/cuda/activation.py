@@ -10,7 +10,7 @@ from pretrain.models.optimized import cuda
 from pretrain.models.optimized.activation import has_gated_gelu
 from pretrain.models.optimized.classes import mix_in
 
-BLOCK = 1024
+_BLOCK = 1024
 
 
 class _GatedFeedForward(torch.nn.Module):
@@ -53,5 +53,5 @@ def self_test() -> bool:
 def _run(direction: str, both: torch.Tensor, *tensors: torch.Tensor) -> None:
     count, size = both.shape[:-1].numel(), both.shape[-1] // 2
     cuda.run(
-        f"activation.gated_gelu_{direction}", (cuda.blocks(count * size, BLOCK),), both, *tensors, count, size, BLOCK
+        f"activation.gated_gelu_{direction}", (cuda.blocks(count * size, _BLOCK),), both, *tensors, count, size, _BLOCK
     )

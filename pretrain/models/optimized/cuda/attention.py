@@ -24,8 +24,8 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-# By kernel, without and with a window. These were the fastest on an H100.
-TILINGS = {
+# By kernel, without and with a window, which leaves fewer tiles to prefetch. These sizes have not been tuned on a GPU.
+_TILINGS = {
     "forward": (_Tiling(64, 64, 4, 3), _Tiling(64, 64, 4, 2)),
     "backward_to_queries": (_Tiling(64, 64, 4, 3), _Tiling(64, 64, 4, 2)),
     "backward_to_keys_and_values": (_Tiling(64, 64, 4, 3), _Tiling(64, 64, 4, 2)),
@@ -73,7 +73,7 @@ class CudaAttention(torch.autograd.Function):
 
 def _run(ctx: Any, name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *tensors: torch.Tensor) -> None:
     options, (_, heads, size) = ctx.options, q.shape
-    tiling, reach = TILINGS[name][options.reach is not None], _UNLIMITED if options.reach is None else options.reach
+    tiling, reach = _TILINGS[name][options.reach is not None], _UNLIMITED if options.reach is None else options.reach
     tiles = ctx.rows.tiles(tiling.tile)
     cuda.run(
         f"attention.{name}",
