@@ -42,31 +42,27 @@ def parser() -> ArgumentParser:
 def run(arguments: Sequence[str]) -> int:
     experiment, flags = parse_with_model(parser(), arguments)
     from pretrain.distributed.placement import is_first_rank  # it imports torch, which --help must not
-    from pretrain.evaluation.embedding_request import EmbeddingRequest, evaluate_embeddings
+    from pretrain.evaluation.embedding_request import EmbeddingRequest
     from pretrain.evaluation.inheritance import inherit_from_run
     from pretrain.evaluation.pair_request import PairRequest
-    from pretrain.evaluation.standalone import as_report, evaluate, evaluate_pairs
+    from pretrain.evaluation.requested import evaluate_requested
 
     request = PairRequest(
         flags.minimal_pairs, flags.pairs_per_set, flags.skip_pairs, flags.pair_columns, flags.pair_scoring
     )
     embeddings = EmbeddingRequest(flags.similarity, flags.retrieval, flags.truncate_dim)
+
+    def inherit() -> bool:
+        inherit_from_run(experiment, experiment.objective.name == AUTO, over_inherited(parser, arguments))
+        return experiment.objective.name == AUTO
+
     with redirect_stdout(sys.stderr):  # a user's filter may print
-        pairs, embedded = request.read(experiment.data), embeddings.read(experiment.data)
-        of_embeddings = evaluate_embeddings(experiment, embedded, None, embeddings.truncate_dim) if embedded else {}
-        if request.is_alone(experiment.data) or embeddings.is_alone(experiment.data):
-            sets = dict[str, dict[str, float]]()
-            of_pairs = evaluate_pairs(experiment, pairs, None, request.scoring) if pairs else {}
-        else:
-            inherit_from_run(experiment, experiment.objective.name == AUTO, over_inherited(parser, arguments))
-            finds_objective = experiment.objective.name == AUTO
-            sets, of_pairs = evaluate(
-                experiment, int(flags.sample_bytes), finds_objective, None, pairs, request.scoring
-            )
+        metrics = evaluate_requested(experiment, request, embeddings, int(flags.sample_bytes), inherit)
     if is_first_rank():
-        tables = [as_table(sets) + _notes(list(sets.values()))] if sets else []
-        tables += [*_pair_tables(of_pairs), *(as_table({kind: own}) for kind, own in of_embeddings.items())]
-        print(as_json(as_report(sets, of_pairs) | of_embeddings) if flags.json else "\n\n".join(tables))
+        tables = [as_table(metrics.sets) + _notes(list(metrics.sets.values()))] if metrics.sets else []
+        tables += _pair_tables(metrics.of_pairs)
+        tables += [as_table({kind: own}) for kind, own in metrics.of_embeddings.items()]
+        print(as_json(metrics.as_report()) if flags.json else "\n\n".join(tables))
     return 0
 
 

@@ -31,8 +31,6 @@ from pretrain.models.given import GivenModel
 from pretrain.objectives import OBJECTIVES, objective_of
 from pretrain.objectives.examples import Examples
 
-PAIRS = "minimal_pairs"
-
 _NAME_THE_TEXT = "Name the text to score, as in `--data.eval validation.txt`."
 
 log = logging.getLogger(__name__)
@@ -93,12 +91,6 @@ def check_scores_pairs(experiment: Experiment) -> None:
     """Only loading the model shows whether its head has weights. Every rank calls this."""
     with finding_weights(experiment) as (experiment, start, ranks):
         _load_for_pairs(experiment, start, ranks, None)
-
-
-def as_report(sets: dict[str, dict[str, float]], of_pairs: dict[str, Any]) -> dict[str, Any]:
-    """The metrics of a single set without a name, or else those of each set under "sets"."""
-    of_text: dict[str, Any] = sets.get("") or {"sets": sets}
-    return (of_text if sets else {}) | ({PAIRS: of_pairs} if of_pairs else {})
 
 
 def _load_for_pairs(experiment: Experiment, start: StartingPoint, ranks: Ranks, given: GivenModel | None) -> Loaded:

@@ -9,11 +9,11 @@ from pretrain.config.config_file import KEYS
 from pretrain.config.experiment import Experiment
 from pretrain.config.layers import set_key
 from pretrain.errors import UserError
-from pretrain.evaluation import standalone
-from pretrain.evaluation.embedding_request import EmbeddingRequest, evaluate_embeddings
+from pretrain.evaluation.embedding_request import EmbeddingRequest
 from pretrain.evaluation.inheritance import inherit_from_run
 from pretrain.evaluation.minimal_pairs import Scoring
 from pretrain.evaluation.pair_request import PairRequest
+from pretrain.evaluation.requested import evaluate_requested
 from pretrain.library.arguments import check_whole_number, for_model, name_objective
 from pretrain.library.objects import name_data
 
@@ -51,15 +51,12 @@ def evaluate(
     embeddings = EmbeddingRequest(str(similarity or "") or None, str(retrieval or "") or None, truncate_dim)
     request = PairRequest(_paths(minimal_pairs), pairs_per_set, skip_pairs, pair_columns, pair_scoring)
     experiment, given = for_model(model, experiment, None, None, tokenizer)
-    pairs, embedded = request.read(experiment.data), embeddings.read(experiment.data)
-    of_embeddings = evaluate_embeddings(experiment, embedded, given, truncate_dim) if embedded else {}
-    if eval_data is None and (request.is_alone(experiment.data) or embeddings.is_alone(experiment.data)):
-        of_pairs = standalone.evaluate_pairs(experiment, pairs, given, pair_scoring) if pairs else {}
-        return standalone.as_report({}, of_pairs) | of_embeddings
-    finds_objective = name_objective(experiment, objective)
-    finds_objective = with_runs_settings(experiment, finds_objective, eval_data)
-    sets, of_pairs = standalone.evaluate(experiment, sample_bytes, finds_objective, given, pairs, pair_scoring)
-    return standalone.as_report(sets, of_pairs) | of_embeddings
+
+    def inherit() -> bool:
+        return with_runs_settings(experiment, name_objective(experiment, objective), eval_data)
+
+    has_eval_data = eval_data is not None
+    return evaluate_requested(experiment, request, embeddings, sample_bytes, inherit, given, has_eval_data).as_report()
 
 
 def with_runs_settings(
