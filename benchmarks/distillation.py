@@ -27,7 +27,8 @@ COMMON = {
 # From random weights, a student needs far more steps than a CPU gives it. Both shapes have 21M weights in their layers.
 STUDENT = {"model.name": TEACHER, "model.layers": [0, 5, 11]}
 DISTILLED = STUDENT | {"objective.name": "distill", "teacher.name": TEACHER}
-COMPRESSED = {"model.name": TEACHER, "compress.width": 384, "compress.strategy": "head", "optimizer.lr": 3e-4}
+COMPRESSED = {"model.name": TEACHER, "compress.width": 384, "compress.strategy": "head"}
+COMPRESSED |= {"optimizer.lr": 1e-4, "compress.lr": 3e-5}  # at 3e-4, BERT-base is lost within a few steps
 
 
 class Clock(pretrain.Callback):
