@@ -39,7 +39,10 @@ class Sets:
 
     def theirs(self, folder, **options):
         model = SentenceTransformer(str(folder), device="cpu")
-        columns = ([pair[key] for pair in self._pairs] for key in ("sentence1", "sentence2", "score"))
+        columns = [[pair[key] for pair in self._pairs] for key in ("sentence1", "sentence2", "score")]
+        similarities = model.similarity_pairwise(*(model.encode(texts, **options) for texts in columns[:2]))
+        gap = similarities.sort().values.diff().min() / similarities.abs().max()
+        assert gap > 1e-6, "Rounding would decide the order of two pairs. Give write_similarity another seed."
         found = evaluation.EmbeddingSimilarityEvaluator(*columns, **options)(model)
         found |= evaluation.InformationRetrievalEvaluator(*self._task, **options)(model)
         kind, names = model.similarity_fn_name, ("ndcg@10", "recall@10", "mrr@10", "accuracy@1")

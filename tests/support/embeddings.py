@@ -61,7 +61,7 @@ def write_sentence_transformer(folder, pooling="mean", normalizes=True, length=2
 
 def write_similarity(path, count=60):
     """The score is the fraction of words that two texts share."""
-    rng, records = random.Random(1), []
+    rng, records = random.Random(4), []
     for _ in range(count):
         words, shared = rng.sample(WORDS, 48), rng.randint(0, 8)
         first, second = words[: rng.choice([10, 24])], words[:shared] + words[24 : 34 - shared]
