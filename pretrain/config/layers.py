@@ -15,7 +15,7 @@ from pretrain.config.experiment import Experiment, as_list
 from pretrain.config.phases import LENGTH, keys_set_by, refuse_fixed_key
 from pretrain.config.section import keys_of, suggest_key
 from pretrain.config.values import Unquoted, converted, takes
-from pretrain.errors import UserError, brief, suggest
+from pretrain.errors import UserError, brief, naming_errors, suggest
 from pretrain.storage import shipped
 from pretrain.storage.run_layout import MARKER
 from pretrain.storage.text import read_text
@@ -90,10 +90,8 @@ def apply_text(experiment: Experiment, text: str, name: str) -> None:
     except yaml.YAMLError as error:
         raise yaml_error(error, name) from None
     for key, value, line in entries:
-        try:
+        with naming_errors(f"{name}, line {line}"):
             set_key(experiment, key, value)
-        except UserError as error:
-            raise UserError(f"{name}, line {line}: {error.problem}", error.remedy) from None
 
 
 def yaml_error(error: yaml.YAMLError, name: str) -> UserError:
@@ -170,7 +168,7 @@ def _phase(changes: Any, name: str, former: dict[str, Any] | None = None) -> dic
     own, scratch = keys_set_by(former) if former else {}, Experiment()
     for key, value in own.items():
         set_key(scratch, key, value)
-    try:
+    with naming_errors(f"Phase {name}"):
         typed_keys = dict(_leaves({typed: value for typed, value in changes.items() if typed != "name"}))
         if set(typed_keys) & set(LENGTH):
             own = {key: value for key, value in own.items() if key not in LENGTH}
@@ -180,8 +178,6 @@ def _phase(changes: Any, name: str, former: dict[str, Any] | None = None) -> dic
                 raise UserError(f"it has no {key} of its own to append to.", "List all of its entries.")
             set_key(scratch, typed, value)
             own[key] = attrgetter(key)(scratch)
-    except UserError as error:
-        raise UserError(f"Phase {name}: {error.problem}", error.remedy) from None
     entry = {"name": name}
     for key, value in own.items():
         if value is not None or key not in LENGTH:

@@ -73,9 +73,9 @@ def find_fault(
         forward, backward = output * output_gradient(inputs[0]), value_gradient * inputs[2]
         if not (forward.sum(0) - backward.sum(0)).norm() <= tolerance * forward.norm():
             return "its dropout differs between the forward and the backward pass."
-        for reach in (None, 5) if kernel is triton and takes(inputs, rows) else ():
-            if not _rotates_rightly(inputs, rows, reach, tolerance):
-                return "its rotary embedding differs from the plain one."
+        fuses_rotation = kernel is triton and takes(inputs, rows)
+        if fuses_rotation and not all(_rotates_rightly(inputs, rows, reach, tolerance) for reach in (None, 5)):
+            return "its rotary embedding differs from the plain one."
     except RuntimeError as error:
         return brief(error).partition(". ")[0] + "."
     return None

@@ -12,7 +12,7 @@ from pretrain.models.optimized.dropout import draw
 from pretrain.models.optimized.norm import replace_norms_of
 
 _WIDEST = 8192  # a row has to fit into a program's registers
-_FORWARD_VALUES = _BACKWARD_VALUES = 2048  # that a program holds at a time, in whole rows
+_VALUES_PER_PROGRAM = 2048  # at a time, in whole rows
 _VALUES_PER_WARP = 512
 _BACKWARD_PROGRAMS = 8 * 132  # eight for each multiprocessor of an H100; each keeps its own sum of the weight gradients
 
@@ -65,7 +65,7 @@ class Norm(torch.autograd.Function):
             residual = residual.contiguous()
             total = torch.empty_like(input, dtype=torch.promote_types(input.dtype, residual.dtype))
         output = torch.empty_like(total, dtype=torch.float32 if torch.is_autocast_enabled("cuda") else None)
-        count, shape = input.shape[:-1].numel(), _shape(input, _FORWARD_VALUES)
+        count, shape = input.shape[:-1].numel(), _shape(input)
         statistics = input.new_empty(count, 2, dtype=torch.float32)
         cuda.run(
             "norm.forward",
@@ -83,7 +83,7 @@ class Norm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         total, statistics, weight = ctx.saved_tensors
         of_output, of_total = (None if gradient is None else gradient.contiguous() for gradient in gradients)
-        for_residual, shape = torch.empty_like(total), _shape(total, _BACKWARD_VALUES)
+        for_residual, shape = torch.empty_like(total), _shape(total)
         differs = ctx.dropout[0] or ctx.input_dtype != total.dtype
         for_input = torch.empty_like(total, dtype=ctx.input_dtype) if differs else None
         programs = min(_BACKWARD_PROGRAMS, cuda.blocks(len(statistics), shape["ROWS"]))
@@ -124,7 +124,7 @@ def self_test() -> bool:
     return abs(mask.mean().item() - 1) < 0.03 and all_close(found, output_and_gradients(stock, inputs), 1e-4)
 
 
-def _shape(input: torch.Tensor, values: int) -> dict[str, int]:
+def _shape(input: torch.Tensor) -> dict[str, int]:
     columns = cuda.next_power_of_two(input.shape[-1])
-    rows = max(1, values // columns)
+    rows = max(1, _VALUES_PER_PROGRAM // columns)
     return {"SIZE": input.shape[-1], "ROWS": rows, "COLUMNS": columns, "num_warps": rows * columns // _VALUES_PER_WARP}
